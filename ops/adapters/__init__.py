@@ -1,0 +1,1 @@
+"""Adapters for trainers. Each is imported only on request."""
