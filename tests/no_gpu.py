@@ -1,0 +1,75 @@
+"""The one stand-in for a missing GPU: it points Megatron's hard-coded CUDA calls at the CPU.
+
+`install()` lasts for the life of the process, so call it in a rank of `run_ranks`, not in pytest's own process.
+It does nothing where there is a GPU. `python tests/no_gpu.py script.py ...` runs a script under it.
+"""
+
+import contextlib
+import functools
+import runpy
+import sys
+
+import torch
+
+CPU = torch.device("cpu")
+_FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint")
+
+
+class _Stream:
+    """Streams and events: on the CPU everything has already happened."""
+
+    def __init__(self, *args, **kwargs):
+        pass
+
+    wait_stream = wait_event = record_event = record = wait = synchronize = __init__
+
+
+def _is_cuda(device):
+    return isinstance(device, str | torch.device) and torch.device(device).type == "cuda"
+
+
+def _on_cpu(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        if _is_cuda(kwargs.get("device")):
+            kwargs["device"] = CPU
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@functools.cache
+def install():
+    if torch.cuda.is_available():
+        return
+    from megatron.core.tensor_parallel import random  # imported first: it probes the real torch.cuda
+
+    torch.cuda.current_device = lambda: CPU
+    torch.cuda.set_device = torch.cuda.synchronize = lambda *args, **kwargs: None
+    torch.cuda.is_current_stream_capturing = lambda: False
+    torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = torch.cuda.default_stream = _Stream
+    torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    torch.cuda.get_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda *args, **kwargs: None
+    random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
+
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+    real_to, real_type = torch.Tensor.to, torch.Tensor.type
+
+    def to(self, *args, **kwargs):
+        return _on_cpu(real_to)(self, *(CPU if _is_cuda(arg) else arg for arg in args), **kwargs)
+
+    def type_(self, *args, **kwargs):  # the optimizer sorts parameters by names like torch.cuda.FloatTensor
+        result = real_type(self, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    torch.Tensor.to, torch.Tensor.type = to, type_
+
+
+if __name__ == "__main__":
+    install()
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
