@@ -1,0 +1,132 @@
+"""Checks of the arguments. Each error names the argument, the value it got and the fix."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int64, torch.int32)
+
+
+def check_tensor(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None, hidden: Tensor | None
+) -> None:
+    """A plain dense tensor, of one of `dtypes`, on hidden's device."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if hasattr(value, "placements"):
+        raise TypeError(
+            f"{name} is a DTensor, whose shard the kernels would take for the whole. Pass {name}.full_tensor(), "
+            "or for a weight split over the vocabulary, weight.to_local() and group="
+        )
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor. Pass a dense one, such as {name}.values()")
+    if dtypes is not None and value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}. Convert it to one of {', '.join(map(str, dtypes))}")
+    if hidden is not None and value.device != hidden.device:
+        raise ValueError(
+            f"{name} is on {value.device} but hidden is on {hidden.device}. Move them to one device"
+        )
+
+
+def check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not (value > 0 and value < math.inf):
+        raise ValueError(f"{name} must be finite and greater than 0, got {value}")
+
+
+def check_integer(name: str, value: Any, low: int, high: int, why: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}{why}, got {value}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    check_tensor("hidden", hidden, FLOATS, None)
+    if hidden.dim() == 0 or hidden.shape[-1] == 0:
+        raise ValueError(f"hidden must be [..., H] with H > 0, got shape {tuple(hidden.shape)}")
+    rows = hidden.shape[-1]
+    if weight is not None:
+        check_tensor("weight", weight, FLOATS, hidden)
+        if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
+            raise ValueError(
+                f"weight has shape {tuple(weight.shape)} but must be [V, H] with V > 0 and hidden's "
+                f"H = {hidden.shape[-1]}, as in torch.nn.Linear"
+            )
+        rows = weight.shape[0]
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, hidden)
+        if bias.shape != (rows,):
+            raise ValueError(
+                f"bias has shape {tuple(bias.shape)} but must be ({rows},), one per row of weight"
+            )
+
+
+def check_labels(labels: Tensor, hidden: Tensor, sequence_ranks: int) -> None:
+    check_tensor("labels", labels, INTEGERS, hidden)
+    expected = list(hidden.shape[:-1])
+    if sequence_ranks > 1:
+        if not expected:
+            raise ValueError(
+                "sequence_parallel splits hidden along dim 0, so hidden needs two dimensions or more"
+            )
+        expected[0] *= sequence_ranks
+    if list(labels.shape) != expected:
+        whole = (
+            f", with dim 0 whole over {sequence_ranks} sequence-parallel ranks" if sequence_ranks > 1 else ""
+        )
+        raise ValueError(
+            f"labels has shape {tuple(labels.shape)} but hidden {tuple(hidden.shape)} needs {tuple(expected)}: "
+            f"one label per hidden state{whole}"
+        )
+
+
+def check_broadcast(name: str, value: Tensor, labels: Tensor) -> None:
+    """One element, or labels' number of dimensions with each size equal or 1."""
+    if value.numel() == 1:
+        return
+    if value.dim() != labels.dim():
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which is ambiguous against labels {tuple(labels.shape)}. "
+            f"Give it as many dimensions as labels: {name}[:, None] is per sample, {name}[None] per position"
+        )
+    if any(size != 1 and size != full for size, full in zip(value.shape, labels.shape, strict=True)):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to labels {tuple(labels.shape)}. "
+            "Make each size equal to labels' or 1"
+        )
+
+
+def check_id_list(name: str, ids: Tensor, labels: Tensor, limit: int) -> None:
+    check_tensor(name, ids, INTEGERS, labels)
+    if ids.dim() != labels.dim() + 1 or ids.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(ids.shape)} but must have labels' shape {tuple(labels.shape)} and then K"
+        )
+    if not 1 <= ids.shape[-1] <= limit:
+        raise ValueError(f"{name} has {ids.shape[-1]} ids a token, but must have 1 to {limit}; -1 is padding")
+
+
+def check_on_device(all_valid: Tensor, message: str) -> None:
+    """Raises on the CPU. On a GPU it is an asynchronous assertion, so that the host does not wait."""
+    torch._assert_async(all_valid, message)
+
+
+BAD_LABEL = (
+    "labels: a scored label is outside the vocabulary. Use ids in [0, vocab_size), ignore_index or mask"
+)

@@ -1,0 +1,218 @@
+"""The one-pass loss: score a chunk of tokens, call the user's loss on it, and take its gradient at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ._arguments import Call, parse
+from ._autograd import needs_grad, outputs_of, refuse_double_backward
+from ._backward import slabs, weight_result, weight_sink
+from ._checks import check_tensor
+from ._forward import forward
+from ._logprobs import flat_logprobs
+from ._parallel import gather_hidden, reduces_hidden_grad, start_hidden_reduction
+from ._result import LogProbs, assemble, map_fields, unflatten
+from ._types import Differentiable, Inputs, Scores, Sink, Slab
+from ._wiring import WiredWeight
+
+LossFunction = Callable[..., Tensor]
+
+KEPT_BYTES = 1200 * 2**20  # of a chunk's logits
+CHUNK_MULTIPLE = 128
+
+
+def linear_token_loss(
+    hidden: Tensor,
+    weight: Tensor | WiredWeight,
+    labels: Tensor,
+    loss_fn: LossFunction,
+    *per_token: Tensor,
+    **options: Any,
+) -> tuple[Tensor, LogProbs]:
+    """A loss that is a sum over tokens, in three matmuls instead of the four of `linear_logprobs`.
+
+    Args:
+        hidden, weight, labels, **options: As in `linear_logprobs`.
+        loss_fn: Called as `loss_fn(chunk, *per_token_chunks)` on flat chunks of n tokens, where `chunk` is a
+            `LogProbs`. Returns n losses, each of which depends on its own token alone. Those of unscored
+            tokens are dropped.
+        *per_token: Tensors whose leading dimensions are labels', such as advantages. They get no gradient.
+
+    Returns:
+        The sum of the scored tokens' losses, differentiable in hidden, weight and bias; and the tokens'
+        `LogProbs`, detached.
+    """
+    if torch.compiler.is_compiling():  # the chunk loop calls autograd, which a graph cannot hold
+        return torch.compiler.disable(linear_token_loss)(
+            hidden, weight, labels, loss_fn, *per_token, **options
+        )
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
+    if unknown := options.keys() - (parse.__kwdefaults__ or {}).keys():
+        raise TypeError(f"unknown option {min(unknown)!r}: the options are those of linear_logprobs")
+    call = parse(hidden, weight, labels, **options)
+    columns = [_flatten(f"per_token[{i}]", x, labels) for i, x in enumerate(per_token)]
+
+    inputs = call.inputs
+    if needs_grad(inputs) and call.options.dense and inputs.weight is not None and labels.numel():
+        results: list[LogProbs] = []
+        loss = _OnePass.apply(*inputs[:3], call, loss_fn, columns, results)
+        result = map_fields(lambda *chunks: torch.cat(chunks), *results)
+    else:  # there is no vocabulary matmul to save
+        result = flat_logprobs(call)
+        loss = _total_loss(loss_fn, result, columns, inputs.labels != call.options.ignore_index)
+    return loss, unflatten(map_fields(Tensor.detach, result), labels.shape)
+
+
+def _flatten(name: str, x: Tensor, labels: Tensor) -> Tensor:
+    check_tensor(name, x, None, labels)
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires grad but would get none. Detach it, or use linear_logprobs")
+    leading = x.shape[: labels.dim()]
+    if len(leading) != labels.dim() or any(
+        a not in (1, b) for a, b in zip(leading, labels.shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, but its leading dimensions must be labels' "
+            f"{tuple(labels.shape)}, or 1 where it broadcasts"
+        )
+    rest = x.shape[labels.dim() :]
+    return x.expand(labels.shape + rest).reshape(labels.numel(), *rest)
+
+
+def _total_loss(loss_fn: LossFunction, chunk: LogProbs, columns: Sequence[Tensor], scored: Tensor) -> Tensor:
+    losses = loss_fn(chunk, *columns)
+    if not isinstance(losses, Tensor) or losses.shape != scored.shape:
+        got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+        raise ValueError(
+            f"loss_fn must return one loss per token, shape {tuple(scored.shape)}, but gave {got}"
+        )
+    return torch.where(scored, losses.float(), 0).sum()
+
+
+def _refuse_other_parameters(loss: Tensor, leaves: Sequence[Tensor]) -> None:
+    """A tensor that loss_fn reaches through its closure would silently get no gradient."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and not any(node.variable is leaf for leaf in leaves):
+            raise ValueError(
+                f"loss_fn depends on another tensor that requires grad, of shape {tuple(node.variable.shape)}, "
+                "which would get none. Detach it, or use linear_logprobs"
+            )
+        pending.extend(child for child, _ in node.next_functions)
+
+
+def _differentiate(
+    loss_fn: LossFunction, scores: Scores, columns: Sequence[Tensor], chunk: Inputs, call: Call
+) -> tuple[Tensor, LogProbs, Differentiable]:
+    """A chunk's loss, its result, and the gradient of the one with respect to the other."""
+    values = Differentiable(*outputs_of(scores)[:4])
+    values = Differentiable(*(None if x is None else x.detach().requires_grad_() for x in values))
+    leaves = [x for x in values if x is not None]
+    # This small graph is used up here. The hooks hide it from those of activation checkpointing.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        result = assemble(values, scores, chunk, call.options, call.support_width)
+        scored = chunk.labels != call.options.ignore_index
+        loss = _total_loss(loss_fn, map_fields(Tensor.clone, result), columns, scored)
+    if not loss.requires_grad:
+        return loss, result, Differentiable(None, None, None, None)
+    _refuse_other_parameters(loss, leaves)
+    grads = iter(torch.autograd.grad(loss, leaves, allow_unused=True))
+    return loss.detach(), result, Differentiable(*(None if x is None else next(grads) for x in values))
+
+
+def _chunks(call: Call) -> list[slice]:
+    """Equal chunks whose logits fit KEPT_BYTES; the same on every rank."""
+    n, itemsize = call.inputs.labels.shape[0], call.options.dtype.itemsize if call.options.fused else 4
+    most = max(1, KEPT_BYTES // (call.inputs.shard_rows * itemsize * CHUNK_MULTIPLE)) * CHUNK_MULTIPLE
+    count = -(-n // most)
+    size = -(-n // (count * CHUNK_MULTIPLE)) * CHUNK_MULTIPLE
+    return [slice(start, start + size) for start in range(0, n, size)]
+
+
+class _OnePass(torch.autograd.Function):
+    """Forward computes the gradients for an upstream gradient of 1, and backward scales them.
+
+    The last chunk's dW matmul waits for backward, where it applies that scale and writes dW in its final
+    place and dtype. So a batch of one chunk needs no fp32 dW at all.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        call: Call,
+        loss_fn: LossFunction,
+        columns: list[Tensor],
+        results: list[LogProbs],
+    ) -> Tensor:
+        options, inputs = call.options, gather_hidden(call.inputs, call.options)
+        needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        new = inputs.inv_temperature.new_zeros
+        d_hidden = new(inputs.hidden.shape) if needs_hidden else None
+        d_bias = new(weight.shape[0]) if needs_bias else None
+        d_weight = slab = None
+        loss = new(())
+        for rows in _chunks(call):
+            if slab is not None and needs_weight:
+                first = d_weight is None
+                d_weight = (
+                    loss.new_empty(options.real_rows, weight.shape[1]) if d_weight is None else d_weight
+                )
+                slab.weight_grad(Sink(d_weight, add=not first))
+            slab = kept = None  # frees them before the next chunk's are made
+            chunk = inputs.chunk(rows)
+            scores, kept = forward(chunk, options, keep=True)
+            chunk_loss, result, upstream = _differentiate(
+                loss_fn, scores, [x[rows] for x in columns], chunk, call
+            )
+            loss += chunk_loss
+            results.append(map_fields(Tensor.detach, result))
+            slab = next(slabs(upstream, scores.statistics, scores.picked, chunk, options, kept), None)
+            if slab is not None and d_hidden is not None:
+                slab.hidden_grad(Sink(d_hidden[rows], add=True))
+            if slab is not None and d_bias is not None:
+                d_bias[: options.real_rows] += slab.bias_grad()
+
+        # Saved rather than set on ctx, so that backward frees them even if the caller keeps the loss.
+        leaves, ctx.slab_structure = tree_flatten(slab if needs_weight else None)
+        ctx.slab_constants = [None if isinstance(x, Tensor) else x for x in leaves]
+        slab_tensors = [x if isinstance(x, Tensor) else None for x in leaves]
+        ctx.save_for_backward(weight, d_hidden, d_weight, d_bias, *slab_tensors)
+        ctx.options, ctx.wiring = options, call.wiring
+        ctx.dtypes = hidden.dtype, None if bias is None else bias.dtype
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward()
+        weight, d_hidden, d_weight, d_bias, *slab_tensors = ctx.saved_tensors
+        leaves = [c if x is None else x for x, c in zip(slab_tensors, ctx.slab_constants, strict=True)]
+        slab: Slab | None = tree_unflatten(leaves, ctx.slab_structure)
+        options, (hidden_dtype, bias_dtype) = ctx.options, ctx.dtypes
+
+        # Nothing saved is changed in place, so that backward may run again.
+        wait = sink = None
+        reduces = d_hidden is not None and reduces_hidden_grad(options)
+        if d_hidden is not None:
+            scaled = torch.empty_like(d_hidden, dtype=torch.float32 if reduces else hidden_dtype)
+            wait = start_hidden_reduction(torch.mul(d_hidden, scale, out=scaled), options)
+        if ctx.needs_input_grad[1]:
+            sink = weight_sink(weight, ctx.wiring, options.real_rows)
+            if slab is not None:
+                slab.weight_grad(Sink(sink.out[: options.real_rows], sink.add, d_weight, scale), reduces)
+        return (
+            None if wait is None else wait().to(hidden_dtype),
+            weight_result(sink, ctx.wiring),
+            None if d_bias is None else (d_bias * scale).to(bias_dtype),
+            *[None] * 4,
+        )

@@ -1,0 +1,23 @@
+"""How the Megatron patch and the adapters tie the op into a trainer's own gradient handling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class WiredWeight:
+    """Passed to the op in place of `weight`."""
+
+    # None: `hidden` holds this rank's logits already, from a head that the kernels cannot reproduce.
+    weight: Tensor | None
+    # Called in backward. dW is added into the fp32 [V, H] tensor that it returns ...
+    grad_buffer: Callable[[], Tensor] | None = None
+    # ... and autograd gets what this returns instead.
+    grad_placeholder: Callable[[], Tensor | None] | None = None
+    # False: dH stays this rank's partial sum, for callers that reduce it themselves.
+    reduce_hidden_grad: bool = True
+
+    def placeholder(self) -> Tensor | None:
+        return self.grad_placeholder() if self.grad_placeholder else None
