@@ -21,7 +21,17 @@ class _Stream:
     def __init__(self, *args, **kwargs):
         pass
 
-    wait_stream = wait_event = record_event = record = wait = synchronize = __init__
+    wait_stream = wait_event = record = wait = synchronize = __init__
+
+    def record_event(self):
+        return self
+
+
+class _TorchWithoutCuda:
+    """`torch`, for a module that writes torch.device("cuda", torch.cuda.current_device())."""
+
+    def __getattr__(self, name):
+        return (lambda *args: CPU) if name == "device" else getattr(torch, name)
 
 
 def _is_cuda(device):
@@ -33,6 +43,7 @@ def _on_cpu(function):
     def wrapper(*args, **kwargs):
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = CPU
+        kwargs.pop("pin_memory", None)
         return function(*args, **kwargs)
 
     return wrapper
@@ -42,8 +53,11 @@ def _on_cpu(function):
 def install():
     if torch.cuda.is_available():
         return
-    from megatron.core.tensor_parallel import random  # imported first: it probes the real torch.cuda
+    # Imported first: Megatron probes the real torch.cuda.
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.tensor_parallel import random
 
+    rotary_pos_embedding.torch = _TorchWithoutCuda()
     torch.cuda.current_device = lambda: CPU
     torch.cuda.set_device = torch.cuda.synchronize = lambda *args, **kwargs: None
     torch.cuda.is_current_stream_capturing = lambda: False

@@ -1,0 +1,155 @@
+"""One fused call of a language model. No forward is copied: for the length of the call, two instance
+attributes are replaced, `output_layer.forward` and `compute_language_model_loss`.
+
+The layer is still called as a module, so DDP's hooks fire and its parameters are gathered in time.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ._deferred import DeferredLogits
+from ._head import HeadInputs
+from ._lazy import LazyLogits
+from ._model import has_value_head, tp_group, warn_unfused, why_own_loss, why_unfused
+
+_WANT_LOGITS = ("inference_context", "inference_params", "output_processor")
+_LOGITS_USED = "code between its output layer and its loss reads or changes them"
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(before)
+
+
+class FusedMethod:
+    """Stands for a model's `forward` or `_postprocess`. An object, so that a deep copy follows the model."""
+
+    def __init__(self, lm: Any, name: str, options: dict[str, Any], defer: bool = False) -> None:
+        self.lm, self.options, self.defer = lm, options, defer
+        self.shadowed = name in vars(lm)
+        self.__wrapped__ = getattr(lm, name)  # the name that inspect.signature follows
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        lm, method = self.lm, self.__wrapped__
+        given = dict(zip(inspect.signature(method).parameters, args, strict=False)) if args else {}
+        given |= kwargs
+        wants_loss = given.get("labels") is not None and all(given.get(n) is None for n in _WANT_LOGITS)
+        nested = isinstance(getattr(lm.compute_language_model_loss, "__self__", None), _Call)
+        if nested or not (wants_loss or self.defer) or has_value_head(lm):
+            return method(*args, **kwargs)
+
+        call = _Call(lm, given.get("labels"), self.options, self.defer)
+        with ExitStack() as stack:
+            if reason := why_unfused(lm) or (None if self.defer else call.own_loss):
+                warn_unfused(lm, reason)
+            else:
+                stack.enter_context(replaced(lm.output_layer, "forward", call.head))
+            stack.enter_context(replaced(lm, "compute_language_model_loss", call.loss))
+            output = method(*args, **kwargs)
+        return output if self.defer else tree_map_only(LazyLogits, LazyLogits._use, output)
+
+    def remove(self, name: str) -> None:
+        delattr(self.lm, name)
+        if self.shadowed:
+            setattr(self.lm, name, self.__wrapped__)
+
+
+def fused_methods(lm: Any) -> dict[str, FusedMethod]:
+    attributes = {} if lm is None else vars(lm)
+    return {name: value for name, value in attributes.items() if isinstance(value, FusedMethod)}
+
+
+def to_deferred(lm: Any, logits: Tensor | LazyLogits, options: dict[str, Any]) -> DeferredLogits:
+    """The stand-in for [b, s, V/tp] logits, computed or not."""
+    if isinstance(logits, LazyLogits) and logits.batch_first and not logits.computed:
+        return DeferredLogits(logits.inputs, logits.scale, logits.compute)
+    real = _real(logits)
+    group = None if real.shape[-1] == lm.vocab_size else tp_group(lm)
+    return DeferredLogits(HeadInputs(real.transpose(0, 1), None, group, defaults=options), 1.0, lambda: real)
+
+
+def _real(logits: Tensor | LazyLogits) -> Tensor:
+    return logits._use() if isinstance(logits, LazyLogits) else logits
+
+
+class _Call:
+    def __init__(self, lm: Any, labels: Tensor | None, options: dict[str, Any], defer: bool) -> None:
+        self.lm, self.labels, self.options, self.defer = lm, labels, options, defer
+        self.own_loss = why_own_loss(lm)
+        self.real_head: Callable[..., Any] = lm.output_layer.forward
+        self.real_loss: Callable[..., Any] = lm.compute_language_model_loss
+
+    def head(
+        self,
+        input_: Tensor,
+        weight: Tensor | None = None,
+        runtime_gather_output: bool | None = None,
+        **extra: Any,
+    ) -> Any:
+        layer = self.lm.output_layer
+        weight = layer.weight if weight is None else weight
+        run = partial(
+            self.real_head, input_, weight=weight, runtime_gather_output=runtime_gather_output, **extra
+        )
+        group = tp_group(self.lm)
+        gather = layer.gather_output if runtime_gather_output is None else runtime_gather_output
+        gathered = bool(gather) and group.size() > 1
+        if weight is None or input_.ndim != 3 or gathered and not self.defer:
+            return run()
+        inputs = HeadInputs(
+            input_,
+            weight,
+            group if group.size() > 1 else None,
+            bias=None if layer.skip_bias_add else layer.bias,
+            sequence_parallel=layer.sequence_parallel and group.size() > 1,
+            reduce_hidden_grad=not layer.disable_grad_reduce,
+            into_main_grad=layer.gradient_accumulation_fusion,
+            defaults=self.options,
+        )
+        logits = LazyLogits(inputs, gathered, lambda: run()[0], partial(warn_unfused, self.lm, _LOGITS_USED))
+        return logits, layer.bias if layer.skip_bias_add else None
+
+    def loss(self, labels: Tensor, logits: Any, return_argmax: bool = False) -> Any:
+        """[b, s] labels and [s, b, V/tp] logits to the [b, s] loss, for the main head and each MTP head."""
+        is_main = labels is self.labels  # an MTP head gets a rolled copy
+        lazy = isinstance(logits, LazyLogits) and not logits.computed
+        if self.defer and is_main:
+            logits = logits.transpose(0, 1)
+            return to_deferred(self.lm, logits, self.options) if lazy else logits
+        if self.own_loss or not (lazy or self.options.get("vocab_size")):
+            if not return_argmax:
+                return self.real_loss(labels, _real(logits))
+            if "return_argmax" in inspect.signature(self.real_loss).parameters:
+                return self.real_loss(labels, _real(logits), return_argmax=True)
+            return self.real_loss(labels, _real(logits)), None
+
+        predict = return_argmax or lazy and not is_main and self.lm.training and _mtp_counts_hits()
+        # Megatron's loss takes any negative label, and leaves it to the loss mask.
+        out = to_deferred(self.lm, logits.transpose(0, 1), self.options).logprobs(
+            labels, mask=labels >= 0, entropy=False, **({"top_k": 1} if predict else {})
+        )
+        predictions = None if out.top_ids is None else out.top_ids[..., 0].transpose(0, 1)
+        if return_argmax:
+            return -out.log_probs, predictions
+        if lazy:
+            logits.predictions = predictions
+        return -out.log_probs
+
+
+def _mtp_counts_hits() -> bool:
+    from megatron.core.transformer import multi_token_prediction
+
+    return hasattr(multi_token_prediction, "_compute_mtp_acceptance_counts")  # from 0.19 on

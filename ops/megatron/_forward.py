@@ -1,0 +1,69 @@
+"""A model's forward that ends in log-probs or in the user's loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from logitless import linear_logprobs
+
+from ._model import has_value_head, holds_head, language_model
+from ._seam import DeferredLogits, defer_logits
+
+_OPTIONS = tuple(linear_logprobs.__kwdefaults__ or ())
+
+
+def forward_logprobs(model: nn.Module, *args: Any, labels: Tensor | None, **kwargs: Any) -> Any:
+    """Call `model(*args, **kwargs)` and score `labels`: `LogProbs` in [b, s], without logits.
+
+    Keywords that name an option of `linear_logprobs` go to it, with tensors as [b, s] or [b, s, K]; the rest
+    go to the model. A pipeline stage without the output layer returns its usual output. No `patch` is needed.
+    """
+    output, options = _forward(model, args, labels, kwargs)
+    return output.logprobs(labels, **options) if isinstance(output, DeferredLogits) else output
+
+
+def forward_token_loss(
+    model: nn.Module,
+    *args: Any,
+    labels: Tensor | None,
+    loss_fn: Callable[..., Tensor],
+    per_token: Sequence[Tensor] = (),
+    **kwargs: Any,
+) -> Any:
+    """Like `forward_logprobs`, through `linear_token_loss`: the last stage returns `(loss, LogProbs)`.
+
+    `loss_fn` gets a chunk of `LogProbs` and the same chunk of each [b, s, ...] tensor in `per_token`.
+    """
+    if isinstance(per_token, Tensor):
+        raise TypeError("per_token is one tensor; pass a tuple of them, such as per_token=(advantages,)")
+    output, options = _forward(model, args, labels, kwargs)
+    if isinstance(output, DeferredLogits):
+        return output.token_loss(labels, loss_fn, *per_token, **options)
+    return output
+
+
+def _forward(
+    model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[str, Any]
+) -> tuple[Any, dict]:
+    options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    lm = language_model(model)
+    if lm is not None and lm.config.mtp_num_layers:
+        kwargs["labels"] = labels
+    if not holds_head(lm):
+        return model(*args, **kwargs), options
+    if has_value_head(lm):
+        raise ValueError("model has a value head, which gives no log-probs; call the model itself")
+    if not isinstance(labels, Tensor):
+        raise TypeError(
+            f"labels is a {type(labels).__name__}; the last stage needs a [batch, sequence] tensor"
+        )
+    with defer_logits(model):
+        output = model(*args, **kwargs)
+    logits = output[0] if isinstance(output, tuple | list) else output
+    if not isinstance(logits, DeferredLogits):
+        raise TypeError(
+            f"model returned a {type(logits).__name__} that does not hold its [batch, sequence, vocabulary] "
+            "logits; pass a model that returns them, alone or first in a tuple"
+        )
+    return logits, options

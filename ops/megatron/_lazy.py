@@ -1,0 +1,123 @@
+"""What the output layer returns inside a fused call: logits that are computed only if some code needs them.
+
+Megatron scales and transposes logits on their way to the loss; that is recorded. Any other use runs the real
+layer, so a subclass that changes the logits gets the right result, and hidden states never pass for logits.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ._head import HeadInputs
+
+_OPERATORS = (
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "imul", "rtruediv", "itruediv", "neg", "abs", "pow"),
+    *("matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem", "iter", "bool"),
+)
+
+
+class LazyLogits:
+    """[s, b, V/tp], or [b, s, V/tp] once transposed."""
+
+    def __init__(
+        self, inputs: HeadInputs, gathered: bool, run_layer: Callable[[], Tensor], warn: Callable[[], None]
+    ) -> None:
+        self.inputs, self.gathered, self.warn = inputs, gathered, warn
+        self.scale, self.batch_first = 1.0, False
+        self.dtype, self.device = inputs.hidden.dtype, inputs.hidden.device
+        self.predictions: Tensor | None = None  # [s, b], left by an MTP head's loss for its metric
+        self._grad_enabled = torch.is_grad_enabled()
+        self._run_layer = self._compute = cache(run_layer)
+
+    @property
+    def computed(self) -> bool:
+        """Whether the real logits exist; they may have been changed in place since."""
+        return self._run_layer.cache_info().currsize > 0
+
+    def compute(self) -> Tensor:
+        with torch.set_grad_enabled(self._grad_enabled):
+            return self._compute()
+
+    @property
+    def shape(self) -> torch.Size:
+        s, b, width = self.inputs.shape
+        width *= self.inputs.group.size() if self.gathered else 1
+        return torch.Size((b, s, width) if self.batch_first else (s, b, width))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def contiguous(self) -> Any:
+        return self._then(Tensor.contiguous)
+
+    def float(self) -> Any:
+        return self._then(Tensor.float, dtype=torch.float32)
+
+    def transpose(self, dim0: int, dim1: int) -> Any:
+        if {dim0, dim1} != {0, 1}:
+            return self._use().transpose(dim0, dim1)
+        return self._then(lambda x: x.transpose(0, 1), batch_first=not self.batch_first)
+
+    def __mul__(self, factor: Any) -> Any:
+        if not isinstance(factor, int | float) or factor <= 0:
+            return self._use() * factor
+        return self._then(lambda x: x * factor, scale=self.scale * factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor) if isinstance(divisor, int | float) else self._use() / divisor
+
+    def max(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._asks_prediction(args, kwargs):
+            return self._use().max(*args, **kwargs)
+        # The MTP metric of 0.19 and 0.20 compares these values only to find the rank with the prediction.
+        assert self.predictions is not None
+        width = self.shape[-1]
+        return (self.predictions // width == self.inputs.group.rank()).float(), self.predictions % width
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.argmax and args and args[0]._asks_prediction(args[1:], kwargs):
+            return args[0].predictions
+        args, kwargs = tree_map_only(cls, cls._use, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self._use(), name)
+
+    def _asks_prediction(self, args: tuple, kwargs: dict) -> bool:
+        return self.predictions is not None and (args, kwargs) == ((), {"dim": -1})
+
+    def _then(self, step: Callable[[Tensor], Tensor], **changes: Any) -> Any:
+        if self.computed:
+            return step(self._use())
+        result = copy.copy(self)
+        vars(result).update(changes, predictions=None, _compute=cache(lambda: step(self._compute())))
+        return result
+
+    def _use(self) -> Tensor:
+        # Only a custom Function's forward turns off forward-mode AD. Autograd saw no tensor go in.
+        if self._grad_enabled and not torch._C._is_fwd_grad_enabled():
+            raise TypeError(
+                "the model hands its logits straight to a torch.autograd.Function, where logitless cannot "
+                "give them a gradient; pass logits.clone() there, or leave this model unpatched"
+            )
+        self.warn()
+        return self.compute()
+
+
+def _on_real_logits(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self._use(), name)(*args)
+
+
+for _name in _OPERATORS:
+    setattr(LazyLogits, f"__{_name}__", _on_real_logits(f"__{_name}__"))

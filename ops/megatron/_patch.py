@@ -1,0 +1,63 @@
+"""Make a model's own loss fused, and undo that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ._call import FusedMethod, fused_methods
+from ._model import has_value_head, holds_head, language_model, why_own_loss, why_unfused
+
+_ENTRIES = ("forward", "_postprocess")  # the schedule that overlaps 1F1B calls only the second
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    """What `patch` did to one chunk. An unfused chunk gives the same results, from its full logits."""
+
+    status: Literal["fused", "unfused", "skipped"]
+    reason: str | None = None
+
+
+def patch(
+    model: nn.Module | Sequence[nn.Module],
+    *,
+    vocab_size: int | None = None,
+    logit_dtype: torch.dtype | None = None,
+    backend: str = "auto",
+) -> list[PatchReport]:
+    """Make `model(..., labels=labels)` compute its [b, s] loss without logits; one report for each chunk.
+
+    The keywords are `linear_logprobs`'s, and become this model's defaults. Patching again replaces them.
+    """
+    options = {"vocab_size": vocab_size, "logit_dtype": logit_dtype, "backend": backend}
+    return [_patch_chunk(lm, options) for lm in _language_models(model)]
+
+
+def unpatch(model: nn.Module | Sequence[nn.Module]) -> None:
+    """Undo `patch`. A model that is not patched stays as it is."""
+    for lm in _language_models(model):
+        for name, method in fused_methods(lm).items():
+            method.remove(name)
+
+
+def _patch_chunk(lm: Any, options: dict[str, Any]) -> PatchReport:
+    if not holds_head(lm):
+        return PatchReport("skipped", "this chunk has no output layer")
+    if has_value_head(lm):
+        return PatchReport("skipped", "the output layer is a value head")
+    fused = fused_methods(lm)
+    for name in _ENTRIES:
+        if name in fused:
+            fused[name].options = options
+        elif hasattr(lm, name):
+            setattr(lm, name, FusedMethod(lm, name, options))
+    reason = why_unfused(lm) or why_own_loss(lm)
+    return PatchReport("unfused" if reason else "fused", reason)
+
+
+def _language_models(model: nn.Module | Sequence[nn.Module]) -> list[Any]:
+    chunks = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
+    return [language_model(chunk) for chunk in chunks]
