@@ -1,0 +1,54 @@
+"""Where a run happens: one device, or one rank of a vocab-parallel group under torchrun."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Place:
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+
+    @classmethod
+    def find(cls) -> Place:
+        """Pick the device, and join the other ranks if torchrun started any."""
+        ranks = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            gpus, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            if local_ranks > gpus:
+                raise ValueError(f"--nproc-per-node is {local_ranks}; each rank needs a GPU, so give {gpus}")
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+            torch.cuda.set_device(device)
+        if ranks == 1:
+            return cls(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        return cls(device, dist.get_rank(), ranks)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return dist.group.WORLD if self.ranks > 1 else None
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add up over the ranks, in place."""
+        if self.ranks > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value. Ranks decide from this list, so that all make the same calls."""
+        values = [value] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(values, value)
+        return values
