@@ -1,0 +1,185 @@
+"""The tile matmul for Hopper, in Gluon, with one warp that loads and two warp groups that multiply.
+
+The loader fills a ring of shared-memory stages and runs ahead across tile boundaries. Each warp group owns half
+of a tile's rows, so one can keep the tensor cores busy while the other is in its epilogue.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from .schedule import Form, Tile, Work, locate, plan
+from .tiles import Tiles
+
+
+@functools.cache
+def _layout(columns: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, 2 * columns), element_bitwidth=16, rank=2)
+
+
+def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
+    half = tiles.m // 2
+    a_block = [tiles.k, half] if form.a_transposed else [half, tiles.k]
+    b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
+
+    def describe(x: Tensor | None, block: list[int]) -> Any:
+        return None if x is None else TensorDescriptor(x, x.shape, x.stride(), block, _layout(block[1]))
+
+    hidden_block = b_block if form.tokens_along_k else a_block
+    return [describe(a, a_block), describe(b, b_block), describe(unpacked, hidden_block), describe(out, [half, tiles.n // tiles.parts])]
+
+
+class _Ring(NamedTuple):
+    a: Any  # [2 × stages] blocks, a half for each warp group
+    b: Any  # [stages] blocks
+    full: Any  # [stages] barriers: the loads have landed
+    empty: Any  # [stages] barriers: both warp groups are done with the stage
+    go: Any
+
+
+@gluon.jit
+def _copy(x: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor, TRANSPOSED: gl.constexpr, barrier: gl.shared_memory_descriptor, destination: gl.shared_memory_descriptor) -> None:
+    if TRANSPOSED:
+        row, column = column, row
+    tma.async_copy_global_to_shared(x, [row, column], barrier, destination)
+
+
+@gluon.jit
+def _load_tiles(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles) -> None:
+    turn = 0
+    for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
+        row, column = locate(tile, work, TILES)
+        for step in range(work.k_steps):
+            stage = turn % TILES.stages
+            mbarrier.wait(ring.empty.index(stage), (turn // TILES.stages & 1) ^ 1)
+            full = ring.full.index(stage)
+            mbarrier.expect(full, 2 * a.block_type.nbytes + b.block_type.nbytes)
+            for half in gl.static_range(2):
+                half_row = row + half * (TILES.m // 2)
+                _copy(a, half_row, step * TILES.k, FORM.a_transposed, full, ring.a.index(2 * stage + half))
+            _copy(b, step * TILES.k, column, FORM.b_transposed, full, ring.b.index(stage))
+            turn += 1
+
+
+@gluon.jit
+def _load(a: tma.tensor_descriptor, b: tma.tensor_descriptor, unpacked: tma.tensor_descriptor, all_live: gl.tensor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles) -> None:
+    if unpacked is None:
+        _load_tiles(a, b, ring, work, FORM, TILES)
+    elif all_live:
+        _load_tiles(a if FORM.tokens_along_k else unpacked, unpacked if FORM.tokens_along_k else b, ring, work, FORM, TILES)
+    else:
+        _load_tiles(a, b, ring, work, FORM, TILES)
+
+
+@gluon.jit
+def _store(out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, row: gl.tensor, column: gl.tensor, x: gl.tensor) -> None:
+    """Through shared memory, which has room for half of x's columns at a time."""
+    if x.shape[1] == staging.shape[1]:
+        halves = (x,)
+    else:
+        halves = gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
+    for i in gl.static_range(len(halves)):
+        tma.store_wait(0)
+        gl.thread_barrier()
+        staging.store(halves[i])
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        tma.async_copy_shared_to_global(out, [row, column + i * staging.shape[1]], staging)
+
+
+@gluon.jit
+def _multiply(
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    args: gl.tuple,
+    ring: _Ring,
+    work: Work,
+    HALF: gl.constexpr,
+    BEFORE: gl.constexpr,
+    AFTER: gl.constexpr,
+    FORM: Form,
+    TILES: Tiles,
+) -> None:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16])
+    turn = 0
+    if HALF == 1 and TILES.lag > 0:
+        mbarrier.wait(ring.go, 0, pred=(work.k_steps > TILES.lag) & (gl.program_id(0) < work.m_tiles * work.n_tiles))
+    for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
+        row, column = locate(tile, work, TILES)
+        row += HALF * (TILES.m // 2)
+        rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
+        per_row = BEFORE(args, rows)
+        acc = hopper.warpgroup_mma_init(gl.zeros([TILES.m // 2, TILES.n], gl.float32, layout))
+        for step in range(work.k_steps):
+            stage = turn % TILES.stages
+            mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
+            a, b = ring.a.index(2 * stage + HALF), ring.b.index(stage)
+            acc = hopper.warpgroup_mma(
+                a.permute([1, 0]) if FORM.a_transposed else a,
+                b.permute([1, 0]) if FORM.b_transposed else b,
+                acc,
+                is_async=True,
+            )
+            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
+            mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=step > 0)
+            if HALF == 0 and TILES.lag > 0:
+                mbarrier.arrive(ring.go, pred=turn == TILES.lag)
+            turn += 1
+        product = hopper.warpgroup_mma_wait(0, [acc])
+        mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=work.k_steps > 0)
+        columns = column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout))
+        result = AFTER(args, per_row, product, Tile(rows, columns, column, work.m, work.n))
+        if out is not None:
+            _store(out, staging.index(HALF), row, column, result.to(out.dtype))
+    if out is not None:
+        tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["first", "tokens", "m", "n", "k"])
+def kernel(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    unpacked: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    count: gl.tensor,
+    first: gl.int32,
+    tokens: gl.int32,
+    m: gl.int32,
+    n: gl.int32,
+    k: gl.int32,
+    args: gl.tuple,
+    BEFORE: gl.constexpr,
+    AFTER: gl.constexpr,
+    FORM: Form,
+    TILES: Tiles,
+) -> None:
+    live = gl.load(count)
+    work = plan(live - first, m, n, k, FORM, TILES)
+    ring = _Ring(
+        gl.allocate_shared_memory(a.dtype, [2 * TILES.stages] + a.block_type.shape, a.layout),
+        gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),
+        gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
+    )
+    for stage in gl.static_range(TILES.stages):
+        mbarrier.init(ring.full.index(stage), count=1)
+        mbarrier.init(ring.empty.index(stage), count=2)
+    mbarrier.init(ring.go, count=1)
+    hopper.fence_async_shared()
+    staging = ring.go if out is None else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
+    gl.warp_specialize(
+        [
+            (_multiply, (out, staging, args, ring, work, 0, BEFORE, AFTER, FORM, TILES)),
+            (_multiply, (out, staging, args, ring, work, 1, BEFORE, AFTER, FORM, TILES)),
+            (_load, (a, b, unpacked, live == tokens, ring, work, FORM, TILES)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[240, 24],
+    )

@@ -1,0 +1,46 @@
+"""Arithmetic that must be exact on every backend of Triton, its interpreter included."""
+
+import triton
+import triton.language as tl
+
+from . import constants, tiles
+
+INTERPRETED = tl.constexpr(tiles.INTERPRETED)
+ABSENT = tl.constexpr(constants.ABSENT)
+MIN_EXPONENT = tl.constexpr(constants.MIN_EXPONENT)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # which multiplies bf16 as if it were integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds fp32 to DTYPE, to the nearest even."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # which truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """The hardware's tanh has 11 good bits. Near 0, where the exponential form cancels, this takes the series."""
+    x2 = x * x
+    series = x + x * x2 * (-1 / 3 + x2 * (2 / 15 + x2 * (-17 / 315 + x2 * (62 / 2835))))
+    return tl.where(x2 < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The quotient undoes the rounding of 1 + x."""
+    y = 1 + x
+    return tl.where(y == 1, x, tl.log(y) * (x / (y - 1)))

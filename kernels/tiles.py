@@ -1,0 +1,78 @@
+"""Tile sizes for each kind of card. Nothing is searched at run time."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+# Buffers of token rows are padded with zeros to a multiple of this, which every tile size divides.
+ROW_MULTIPLE = 128
+
+
+class Target(NamedTuple):
+    backend: str  # "cuda", "hip" or "interpreter"
+    arch: int | str  # 90, "gfx942"
+    processors: int
+
+
+class Tiles(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    tma: bool = False  # operands are tensor descriptors, not pointers
+    persistent: bool = False  # one block per processor, which loops over tiles
+    warp_specialized: bool = False  # the kernel of hopper.py
+    precision: str = "ieee"  # of fp32 operands
+    group: int = 16  # tile rows that stay together, so that both operands are reused from L2
+    lag: int = 0
+    parts: int = 2
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if INTERPRETED:
+        return Target("interpreter", 0, 2)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target("hip", properties.gcnArchName.split(":")[0], properties.multi_processor_count)
+    return Target("cuda", properties.major * 10 + properties.minor, properties.multi_processor_count)
+
+
+def unsupported_reason(device: torch.device) -> str | None:
+    if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
+        return f"the tensors are on {device}, and the kernels need a GPU (or TRITON_INTERPRET=1 on a CPU)"
+    target = target_of(device)
+    if target.backend == "cuda" and int(target.arch) < 80:
+        return f"the kernels need compute capability 8.0 or later, and this card has {int(target.arch) / 10}"
+    return None
+
+
+@functools.cache
+def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
+    if target.backend == "interpreter":  # descriptors for 16 bits and pointers for 32, so that both are tested
+        return Tiles(128, 256, 64, warps=4, stages=1, tma=dtype.itemsize == 2, persistent=True, group=2)
+    if dtype == torch.float32:
+        precision = "tf32" if tf32 and target.backend == "cuda" else "ieee"
+        return Tiles(64, 128, 32, warps=8, stages=2, precision=precision)
+    if target.backend == "hip":
+        return Tiles(128, 128, 64, warps=8, stages=2)
+    if target.arch == 90:
+        # Gluon changes with every release of Triton, so its kernel serves only the one that it has run on.
+        gluon = triton.__version__.startswith("3.6.")
+        return Tiles(128, 256, 64, warps=8, stages=4 if gluon else 3, tma=True, persistent=True, warp_specialized=gluon)
+    if target.arch in (100, 103):
+        return Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True)
+    return Tiles(128, 128, 64, warps=8, stages=3)  # fits the 99 KiB of consumer cards
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)

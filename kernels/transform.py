@@ -1,0 +1,39 @@
+"""From W·h to the logit x, and the slope of that map. Every kernel that makes logits goes through here."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .numerics import ABSENT, narrow, tanh
+
+
+class Transform(NamedTuple):
+    """A step that is None is compiled out."""
+
+    bias: Any  # [columns], contiguous
+    round_like: Any  # an empty tensor of the dtype to round to
+    scale: Any
+    softcap: Any
+
+
+@triton.jit
+def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Transform) -> tl.tensor:
+    """`columns` and `real` (whether the column exists) broadcast against x."""
+    if transform.bias is not None:
+        x += tl.load(transform.bias + columns, mask=real, other=0).to(tl.float32)
+    if transform.round_like is not None:
+        x = narrow(x, transform.round_like.dtype.element_ty).to(tl.float32)
+    if transform.scale is not None:
+        x *= transform.scale
+    if transform.softcap is not None:
+        x = transform.softcap * tanh(x * (1 / transform.softcap))
+    elif transform.bias is not None:
+        x = tl.where(x < ABSENT, ABSENT, x)
+    return x
+
+
+@triton.jit
+def softcap_slope(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    t = x * (1 / softcap)
+    return tl.maximum(1 - t * t, 0)
