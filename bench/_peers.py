@@ -84,6 +84,7 @@ def _verl_unfused(place: Place) -> Score:
         vocab_parallel_log_probs_from_logits,
     )
 
+    _compile_every_shape()
     _megatron_group(place)
 
     def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:

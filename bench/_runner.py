@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import multiprocessing
 import pickle
@@ -33,15 +34,17 @@ class Check:
     sample: dict[str, Tensor]
 
 
-def attempt(work: Callable[[], T], place: Place) -> T | Failure:
+def attempt(work: Callable[[], T], place: Place, *, collect: bool = False) -> T | Failure:
     """Do the work and hand its memory back to the card. If one rank fails, all report it."""
     result: T | Failure
     try:
+        if place.on_gpu:
+            _claim_workspaces(place.device)
         result = work()
     except Exception as error:
         result = describe(error)
-    if isinstance(result, Failure):
-        gc.collect()  # the traceback held the tensors
+    if collect or isinstance(result, Failure):
+        gc.collect()  # tracebacks and compilers leave tensors in reference cycles
     try:
         if place.on_gpu:
             torch.cuda.synchronize()
@@ -50,6 +53,13 @@ def attempt(work: Callable[[], T], place: Place) -> T | Failure:
         return Failure("crashed", describe(error).detail)
     failures = place.gather(result if isinstance(result, Failure) else None)
     return next(filter(None, failures), result)
+
+
+@functools.cache
+def _claim_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps a workspace for each thread; cut later from freed logits, it would pin all of them."""
+    x = torch.ones(64, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    torch.addmm(x[0], x @ x, x).sum().backward()
 
 
 def describe(error: Exception) -> Failure:
@@ -74,7 +84,8 @@ class Runner:
 
     def ask(self, request: str, shape: Shape, case: str, seconds: float = 0.0) -> Any:
         """A Failure, or for "warm" None, for "check" a Check, for "time" milliseconds a call."""
-        return attempt(lambda: self._serve(request, shape, case, seconds), self._place)
+        work = functools.partial(self._serve, request, shape, case, seconds)
+        return attempt(work, self._place, collect=request == "warm")
 
     def _serve(self, request: str, shape: Shape, case: str, seconds: float) -> Check | float | None:
         batch = make_batch(shape, CASES[case], self._place)

@@ -161,6 +161,8 @@ class Session:
 
 def _home(cell: Cell) -> str:
     """The name of the runner that takes this cell."""
+    if CASES[cell.case].option:
+        return f"{cell.contender} (options)"
     parts = {"shape": cell.shape.name, "study": cell.study}
     part = parts.get(PEERS[cell.contender].process_per) if cell.contender in PEERS else None
     return f"{cell.contender} ({part})" if part else cell.contender

@@ -1,0 +1,123 @@
+"""The benchmark suite's file, verdicts, tables and plot."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from logitless.bench import _targets as targets
+from logitless.bench.__main__ import main
+from logitless.bench._cases import SHAPES
+from logitless.bench._plot import curves
+from logitless.bench._results import Cell, PeerInfo, Run, load, save
+from logitless.bench._table import render
+
+SAMPLE = Path(__file__).parent / "data" / "bench_v1.json"  # a real CPU run; never regenerate it
+A, _, C, _, _ = SHAPES
+
+
+def cell(case, ms, contender="logitless", shape=A, study="main", **fields):
+    fields = {"status": "ok", "times_ms": [ms], "floor_ms": 100.0, **fields}
+    return Cell(study, shape, case, contender, scored_tokens=1000, flops=10**13, **fields)
+
+
+def gpu_run(*cells, **hardware):
+    peers = {
+        "torch.compile": PeerInfo("", entropy=True, full_logits=True),
+        "liger": PeerInfo("", entropy=True, full_logits=False),
+        "cut-cross-entropy": PeerInfo("", entropy=False, full_logits=False),
+    }
+    hardware = {"device": "cuda", "name": "a GPU", "ranks": 1, **hardware}
+    return Run("logitless-bench", "2026-01-01", hardware, {}, 1, 0.2, peers, list(cells))
+
+
+def test_the_version_1_sample_opens_and_renders(capsys):
+    assert main(["--load", str(SAMPLE)]) == 0
+    table = capsys.readouterr().out
+    assert "No GPU was used" in table and "### Every cell" in table
+    assert "megatron (no entropy)" in table and "refused (needs a GPU)" in table
+
+
+def test_a_saved_run_loads_as_it_was(tmp_path):
+    save(load(SAMPLE), tmp_path / "run.json")
+    assert load(tmp_path / "run.json") == load(SAMPLE)
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_added_keys_are_ignored(tmp_path):
+    data = json.loads(SAMPLE.read_text())
+    data["added"] = data["cells"][0]["added"] = 1
+    (tmp_path / "run.json").write_text(json.dumps(data))
+    assert load(tmp_path / "run.json") == load(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"format_version": 2}', "has format_version 2, and this logitless reads 1"),
+        ('{"format_version": 1}', "is damaged"),
+        ("[]", "has no format_version"),
+        ("{", "is not JSON"),
+    ],
+)
+def test_another_version_or_a_broken_file_is_refused(tmp_path, capsys, text, words):
+    (tmp_path / "run.json").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        main(["--load", str(tmp_path / "run.json")])
+    assert words in capsys.readouterr().err
+
+
+def test_the_plot_is_drawn_from_the_file(tmp_path):
+    pytest.importorskip("matplotlib")
+    main(["--load", str(SAMPLE), "--plot", str(tmp_path / "run.svg")])
+    assert "logitless, one pass" in (tmp_path / "run.svg").read_text()
+    assert [point.shape.tokens for point in curves(load(SAMPLE))["step", "logitless"]] == [4, 16, 64, 128]
+
+
+def test_speed_is_judged_by_shape_and_an_option_over_the_plain_forward():
+    cells = [
+        cell("forward", 102),
+        cell("forward", 102, shape=C),
+        cell("top-1", 106),
+        cell("temperature", 106),
+        cell("forward", 110, shape=A.with_tokens(16), study="small"),
+    ]
+    run = gpu_run(*cells)
+    assert [targets.speed(run, each).met for each in cells] == [False, True, True, False, True]
+    table = render(run)
+    assert "1.020 > 1.00 **missed**" in table and "1.020 ≤ 1.03 met" in table
+    assert "Targets: 3 met, 2 missed." in table
+
+
+@pytest.mark.parametrize("hardware", [{"device": "cpu"}, {"ranks": 2}])
+def test_nothing_is_judged_off_one_gpu(hardware):
+    table = render(gpu_run(cell("forward", 300, extra_mib=1e4), cell("forward", 200, "liger"), **hardware))
+    assert "missed" not in table and "none is judged" in table
+
+
+@pytest.mark.parametrize(("case", "mib"), [("forward", 64 + 128), ("step", 320 + 384), ("one-pass", 4038)])
+def test_memory_bounds_at_a(case, mib):
+    assert targets.memory(gpu_run(), cell(case, 100)).limit == mib
+
+
+def test_a_result_that_is_not_finite_misses_the_error_target():
+    broken = cell("step", 100, errors={"log_probs": 1e-6, "d_hidden": 1e-3, "d_weight": None})
+    assert [targets.error(gpu_run(), broken, gradients=which).met for which in (False, True)] == [True, False]
+    assert "not finite" in render(gpu_run(broken))
+
+
+def test_only_peers_of_like_work_are_rivals():
+    step, one_pass = cell("step", 135), cell("one-pass", 120)
+    peers = [
+        cell("step", ms, name)
+        for name, ms in (("torch.compile", 118), ("liger", 145), ("cut-cross-entropy", 90))
+    ]
+    run = gpu_run(step, one_pass, *peers)
+    assert "liger 1.450 met" in render(run) and "torch.compile 1.180 **missed**" in render(run)
+    assert targets.best_rival(run, step).contender == "liger"
+
+
+def test_rates_come_from_the_median_round():
+    table = render(gpu_run(cell("forward", 0, times_ms=[900.0, 20.0, 10.0])))
+    row = [text.strip() for text in table.splitlines()[-1].split("|")]
+    assert row[4:8] == ["20.00", "0.200", "500", "50000"]
