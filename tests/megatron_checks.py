@@ -1,4 +1,4 @@
-"""What the Megatron tests share: batches, the stock way to each result, and one step of Megatron's schedule."""
+"""What the Megatron tests share: batches, the stock way to each result, and a step of the schedule."""
 
 import contextlib
 import warnings
@@ -40,7 +40,7 @@ def skip_without(*options):
 
 
 def make_batch(seed=0, packed=False):
-    """Three sequences with a prompt, a temperature for each, and for packed ones a temperature for each token."""
+    """Three sequences with prompts. Temperature is per sample, or per token when they are packed."""
     generator = torch.Generator().manual_seed(seed + 100 * mpu.get_data_parallel_rank())
     shape = (len(LENGTHS), max(LENGTHS))
     ids = torch.randint(models.VOCAB, shape, generator=generator).to(rank_device())
@@ -77,7 +77,7 @@ def policy_loss(out, advantages):
 
 
 def forward(model, batch, mode, fused):
-    """`(loss, per-token results)` on the last stage, else the stage's output. "patch" expects a patched model."""
+    """`(loss, per-token results)` on the last stage, else the stage's output."""
     args, kwargs = batch.args, batch.kwargs
     options = {"labels": batch.labels, "temperature": batch.temperature, "mask": batch.mask}
     if mode == "patch":

@@ -9,6 +9,7 @@ import dataclasses
 import importlib.util
 import logging
 import warnings
+from unittest import mock
 
 import no_gpu
 import torch
@@ -24,6 +25,15 @@ from ranks import rank_device
 
 VOCAB, HIDDEN, MAX_LENGTH = 96, 32, 128
 _layout = None
+_groups = {}
+
+
+def _shared_group(ranks=None, backend=None, **options):
+    """One group for each set of ranks. Megatron makes dozens, each with threads and buffers of its own."""
+    key = tuple(ranks or ()), backend or torch.distributed.get_backend()
+    if key not in _groups:
+        _groups[key] = torch.distributed.distributed_c10d.new_group(ranks, backend=backend)
+    return _groups[key]
 
 
 def init_parallel(tp=1, pp=1, cp=1, vp=None, ep=1):
@@ -33,8 +43,10 @@ def init_parallel(tp=1, pp=1, cp=1, vp=None, ep=1):
     logging.getLogger("megatron").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="megatron")
     if _layout != (tp, pp, cp, vp, ep) or not mpu.is_initialized():
-        mpu.destroy_model_parallel()
-        mpu.initialize_model_parallel(tp, pp, vp, context_parallel_size=cp, expert_model_parallel_size=ep)
+        with mock.patch.object(torch.distributed, "destroy_process_group"):  # they are used again
+            mpu.destroy_model_parallel()
+        with mock.patch.object(torch.distributed, "new_group", _shared_group):
+            mpu.initialize_model_parallel(tp, pp, vp, context_parallel_size=cp, expert_model_parallel_size=ep)
         _layout = (tp, pp, cp, vp, ep)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 

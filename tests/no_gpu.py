@@ -1,7 +1,7 @@
 """The one stand-in for a missing GPU: it points Megatron's hard-coded CUDA calls at the CPU.
 
-`install()` lasts for the life of the process, so call it in a rank of `run_ranks`, not in pytest's own process.
-It does nothing where there is a GPU. `python tests/no_gpu.py script.py ...` runs a script under it.
+`install()` lasts for the life of the process, so call it in a rank of `run_ranks`, not in pytest's own.
+It does nothing where there is a GPU. `python tests/no_gpu.py script.py ...` (or `-m module`) runs under it.
 """
 
 import contextlib
@@ -86,4 +86,8 @@ def install():
 if __name__ == "__main__":
     install()
     del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if sys.argv[0] == "-m":
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")

@@ -12,7 +12,7 @@ from logitless.megatron import patch
 
 SP = {"sequence_parallel": True}
 BF16 = {"dtype": torch.bfloat16}
-MOE = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.1}
+MOE = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.1, "moe_token_dispatcher_type": "allgather"}
 MUP = {"use_mup": True, "mup_base_hidden_size": 12}
 OVERLAP = {"ddp": {"overlap_grad_reduce": True}}
 

@@ -18,6 +18,7 @@ from ._head import HeadInputs
 from ._lazy import LazyLogits
 from ._model import has_value_head, tp_group, warn_unfused, why_own_loss, why_unfused
 
+PATCH_OPTIONS = "_logitless_options"  # the attribute that marks a model as patched
 _WANT_LOGITS = ("inference_context", "inference_params", "output_processor")
 _LOGITS_USED = "code between its output layer and its loss reads or changes them"
 
@@ -37,8 +38,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 class FusedMethod:
     """Stands for a model's `forward` or `_postprocess`. An object, so that a deep copy follows the model."""
 
-    def __init__(self, lm: Any, name: str, options: dict[str, Any], defer: bool = False) -> None:
-        self.lm, self.options, self.defer = lm, options, defer
+    def __init__(self, lm: Any, name: str, defer: bool = False) -> None:
+        self.lm, self.defer = lm, defer
         self.shadowed = name in vars(lm)
         self.__wrapped__ = getattr(lm, name)  # the name that inspect.signature follows
 
@@ -48,10 +49,10 @@ class FusedMethod:
         given |= kwargs
         wants_loss = given.get("labels") is not None and all(given.get(n) is None for n in _WANT_LOGITS)
         nested = isinstance(getattr(lm.compute_language_model_loss, "__self__", None), _Call)
-        if nested or not (wants_loss or self.defer) or has_value_head(lm):
+        if nested or not (self.defer or wants_loss and PATCH_OPTIONS in vars(lm)) or has_value_head(lm):
             return method(*args, **kwargs)
 
-        call = _Call(lm, given.get("labels"), self.options, self.defer)
+        call = _Call(lm, given.get("labels"), self.defer)
         with ExitStack() as stack:
             if reason := why_unfused(lm) or (None if self.defer else call.own_loss):
                 warn_unfused(lm, reason)
@@ -61,24 +62,15 @@ class FusedMethod:
             output = method(*args, **kwargs)
         return output if self.defer else tree_map_only(LazyLogits, LazyLogits._use, output)
 
-    def remove(self, name: str) -> None:
-        delattr(self.lm, name)
-        if self.shadowed:
-            setattr(self.lm, name, self.__wrapped__)
 
-
-def fused_methods(lm: Any) -> dict[str, FusedMethod]:
-    attributes = {} if lm is None else vars(lm)
-    return {name: value for name, value in attributes.items() if isinstance(value, FusedMethod)}
-
-
-def to_deferred(lm: Any, logits: Tensor | LazyLogits, options: dict[str, Any]) -> DeferredLogits:
+def to_deferred(lm: Any, logits: Tensor | LazyLogits) -> DeferredLogits:
     """The stand-in for [b, s, V/tp] logits, computed or not."""
     if isinstance(logits, LazyLogits) and logits.batch_first and not logits.computed:
         return DeferredLogits(logits.inputs, logits.scale, logits.compute)
     real = _real(logits)
     group = None if real.shape[-1] == lm.vocab_size else tp_group(lm)
-    return DeferredLogits(HeadInputs(real.transpose(0, 1), None, group, defaults=options), 1.0, lambda: real)
+    inputs = HeadInputs(real.transpose(0, 1), None, group, defaults=vars(lm).get(PATCH_OPTIONS, {}))
+    return DeferredLogits(inputs, 1.0, lambda: real)
 
 
 def _real(logits: Tensor | LazyLogits) -> Tensor:
@@ -86,8 +78,9 @@ def _real(logits: Tensor | LazyLogits) -> Tensor:
 
 
 class _Call:
-    def __init__(self, lm: Any, labels: Tensor | None, options: dict[str, Any], defer: bool) -> None:
-        self.lm, self.labels, self.options, self.defer = lm, labels, options, defer
+    def __init__(self, lm: Any, labels: Tensor | None, defer: bool) -> None:
+        self.lm, self.labels, self.defer = lm, labels, defer
+        self.options = vars(lm).get(PATCH_OPTIONS, {})
         self.own_loss = why_own_loss(lm)
         self.real_head: Callable[..., Any] = lm.output_layer.forward
         self.real_loss: Callable[..., Any] = lm.compute_language_model_loss
@@ -128,7 +121,7 @@ class _Call:
         lazy = isinstance(logits, LazyLogits) and not logits.computed
         if self.defer and is_main:
             logits = logits.transpose(0, 1)
-            return to_deferred(self.lm, logits, self.options) if lazy else logits
+            return to_deferred(self.lm, logits) if lazy else logits
         if self.own_loss or not (lazy or self.options.get("vocab_size")):
             if not return_argmax:
                 return self.real_loss(labels, _real(logits))
@@ -138,7 +131,7 @@ class _Call:
 
         predict = return_argmax or lazy and not is_main and self.lm.training and _mtp_counts_hits()
         # Megatron's loss takes any negative label, and leaves it to the loss mask.
-        out = to_deferred(self.lm, logits.transpose(0, 1), self.options).logprobs(
+        out = to_deferred(self.lm, logits.transpose(0, 1)).logprobs(
             labels, mask=labels >= 0, entropy=False, **({"top_k": 1} if predict else {})
         )
         predictions = None if out.top_ids is None else out.top_ids[..., 0].transpose(0, 1)

@@ -18,7 +18,9 @@ class TokenLayout:
     each sequence before the context-parallel split; padding and last tokens have mask False and label 0.
     """
 
-    def __init__(self, ids: Tensor, starts: Tensor, lengths: Tensor, slots: Tensor, rows: int, cp_group: Any):
+    def __init__(
+        self, ids: Tensor, starts: Tensor, lengths: Tensor, slots: Tensor, rows: int, cp_group: Any
+    ) -> None:
         # Sequence i is lengths[i] entries of the flattened ids from starts[i], padded to slots[i].
         cp = _size(cp_group)
         sample = torch.repeat_interleave(slots // cp)

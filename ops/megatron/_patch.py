@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ._call import FusedMethod, fused_methods
+from ._call import PATCH_OPTIONS, FusedMethod
 from ._model import has_value_head, holds_head, language_model, why_own_loss, why_unfused
 
 _ENTRIES = ("forward", "_postprocess")  # the schedule that overlaps 1F1B calls only the second
@@ -39,8 +39,13 @@ def patch(
 def unpatch(model: nn.Module | Sequence[nn.Module]) -> None:
     """Undo `patch`. A model that is not patched stays as it is."""
     for lm in _language_models(model):
-        for name, method in fused_methods(lm).items():
-            method.remove(name)
+        attributes = {} if lm is None else vars(lm)
+        attributes.pop(PATCH_OPTIONS, None)  # also disarms a method that someone else has wrapped since
+        for name in _ENTRIES:
+            if isinstance(method := attributes.get(name), FusedMethod):
+                del attributes[name]
+                if method.shadowed:
+                    attributes[name] = method.__wrapped__
 
 
 def _patch_chunk(lm: Any, options: dict[str, Any]) -> PatchReport:
@@ -48,12 +53,10 @@ def _patch_chunk(lm: Any, options: dict[str, Any]) -> PatchReport:
         return PatchReport("skipped", "this chunk has no output layer")
     if has_value_head(lm):
         return PatchReport("skipped", "the output layer is a value head")
-    fused = fused_methods(lm)
+    setattr(lm, PATCH_OPTIONS, options)
     for name in _ENTRIES:
-        if name in fused:
-            fused[name].options = options
-        elif hasattr(lm, name):
-            setattr(lm, name, FusedMethod(lm, name, options))
+        if hasattr(lm, name) and not isinstance(getattr(lm, name), FusedMethod):
+            setattr(lm, name, FusedMethod(lm, name))
     reason = why_unfused(lm) or why_own_loss(lm)
     return PatchReport("unfused" if reason else "fused", reason)
 

@@ -29,7 +29,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ._call import FusedMethod, fused_methods, replaced, to_deferred
+from ._call import FusedMethod, replaced, to_deferred
 from ._deferred import DeferredLogits
 from ._lazy import LazyLogits
 from ._model import has_value_head, holds_head, language_model
@@ -44,15 +44,14 @@ def defer_logits(model: nn.Module) -> Iterator[None]:
     if not holds_head(lm) or has_value_head(lm):
         yield
         return
-    options = next((method.options for method in fused_methods(lm).values()), {})
 
     def hand_over(module: nn.Module, args: Any, output: Any) -> Any:
         if type(output) in (tuple, list) and output:  # vision wrappers put the logits first
             return type(output)([hand_over(module, args, output[0]), *output[1:]])
         if isinstance(output, Tensor) and output.ndim == 3:
-            return to_deferred(lm, output, options)
-        return tree_map_only(LazyLogits, lambda logits: to_deferred(lm, logits, options), output)
+            return to_deferred(lm, output)
+        return tree_map_only(LazyLogits, lambda logits: to_deferred(lm, logits), output)
 
-    fused = FusedMethod(lm, "forward", options, defer=True)
+    fused = FusedMethod(lm, "forward", defer=True)
     with replaced(lm, "forward", fused), model.register_forward_hook(hand_over):
         yield
