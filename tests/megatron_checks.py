@@ -14,23 +14,31 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from ranks import rank_device, run_ranks
 
-from logitless import LogProbs
+from logitless import LogProbs, _backend
 from logitless.megatron import TokenLayout, forward_logprobs, forward_token_loss, patch
 
 MODES = ("patch", "logprobs", "token_loss")
 LENGTHS = (11, 6, 3)
 
 
-def on_ranks(fn, *args, tp=1, pp=1, cp=1, dp=1, vp=None, ep=1, **kwargs):
+def on_ranks(fn, *args, tp=1, pp=1, cp=1, dp=1, vp=None, ep=1, interpret=False, **kwargs):
+    """Run `fn` in a parallel layout. A GPU runs the kernels; the CPU only with `interpret`, as that is slow."""
     world_size = tp * pp * cp * dp
     if world_size > 2 and torch.cuda.is_available():
         pytest.skip("more than two ranks run over gloo only")
-    return run_ranks(world_size, _in_layout, (tp, pp, cp, vp, ep), fn, args, kwargs)
+    return run_ranks(world_size, _in_layout, (tp, pp, cp, vp, ep), interpret, fn, args, kwargs)
 
 
-def _in_layout(layout, fn, args, kwargs):
+def _in_layout(layout, interpret, fn, args, kwargs):
     models.init_parallel(*layout)
-    with torch.compiler.set_stance("force_eager"):  # Megatron compiles its small functions, slowly
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Megatron compiles its helpers, slowly
+        if torch.cuda.is_available():
+            assert _backend.use_fused("auto", torch.device("cuda", 0))
+        elif interpret:
+            import fast_interpreter  # noqa: F401
+        else:
+            stack.enter_context(mock.patch.object(_backend, "_obstacle", lambda device: "not asked for"))
         return fn(*args, **kwargs)
 
 
@@ -94,7 +102,10 @@ def forward(model, batch, mode, fused):
     if not is_last_stage(model):
         return output
     if mode == "patch":
-        return (output * batch.mask).sum(), {"loss": output.detach()}
+        return (output * batch.mask).sum(), {
+            "loss": output.detach() * batch.mask,
+            "unmasked": output.detach(),
+        }
     if mode == "token_loss" and fused:
         loss, out = output
     else:

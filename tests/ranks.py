@@ -112,6 +112,9 @@ def _start_process_group(rank, world_size, folder):
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
     backend = "gloo"
+    if not torch.cuda.is_available() and hasattr(os, "SCHED_BATCH"):
+        # Otherwise gloo's polling threads pre-empt the holder of the lock that they then spin on.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if torch.cuda.is_available():
         # NCCL refuses two ranks on one card unless it takes them for different hosts.
         os.environ.update(

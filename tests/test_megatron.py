@@ -36,7 +36,7 @@ CASES = {
     "packed": ({}, {"packed": True}),
     "tied": ({}, {"tied": True}),
     "frozen head": ({}, {"prepare": freeze_head}),
-    "mup": ({}, MUP),
+    "mup": ({"interpret": True}, MUP),
     "bf16 tied": ({}, {"tied": True, **BF16}),
     "fp16": ({}, {"dtype": torch.float16}),
     "recompute": (
@@ -50,7 +50,7 @@ CASES = {
     "tp disable_grad_reduce": ({"tp": 2}, {"prepare": keep_hidden_grad_partial}),
     "tp sp": ({"tp": 2}, SP),
     "tp sp packed tied": ({"tp": 2}, {"packed": True, "tied": True, **SP}),
-    "tp sp bf16": ({"tp": 2}, SP | BF16),
+    "tp sp bf16": ({"tp": 2, "interpret": True}, SP | BF16),
     "tp sp hybrid tied": ({"tp": 2}, {"build": models.build_hybrid, "tied": True, **SP}),
     "pp": ({"pp": 2}, {"deallocate_pipeline_outputs": True}),
     "pp tied": ({"pp": 2}, {"tied": True}),

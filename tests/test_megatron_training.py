@@ -68,6 +68,7 @@ def test_gradient_accumulation_fusion(layout, ddp, config, mode):
 def main_grad_is_written_in_place(mode):
     (model,) = checks.build_chunks(ddp={"overlap_grad_reduce": True}, prepare=fuse_accumulation, vocab=112)
     weight = model.module.output_layer.weight
+    model.module.embedding.requires_grad_(False)  # its gradient has the same shape
     patch(model)
     model.zero_grad_buffer()
     loss, _ = checks.forward(model, checks.make_batch(), mode, True)
@@ -87,7 +88,7 @@ def main_grad_is_written_in_place(mode):
 
 @pytest.mark.parametrize("mode", checks.MODES)
 def test_main_grad_takes_the_scaled_gradient_without_a_temporary(mode):
-    checks.on_ranks(main_grad_is_written_in_place, mode)
+    checks.on_ranks(main_grad_is_written_in_place, mode, interpret=True)
 
 
 def make_trainer(fused, ddp, **config):
@@ -156,6 +157,9 @@ def save_and_go_on(folder, fused):
 
 def load_and_go_on(folder, fused):
     chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, tied=True, seed=5)
+    train(
+        chunks, optimizer, "patch", fused, 1
+    )  # without Apex, the optimizer has no state to load into before
     state = dist_checkpointing.load(sharded_state(chunks, optimizer, True), folder)
     chunks[0].load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
