@@ -20,6 +20,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig, multi_token_prediction
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from ranks import rank_device
 
@@ -149,6 +150,7 @@ def build_gpt(*, tied=False, vocab=VOCAB, cls=GPTModel, vp_stage=None, seed=0, m
     """One bare chunk. `dtype=torch.bfloat16` and `mtp_num_layers=1` are among the config's keywords."""
     config = make_config(**config)
     spec = layer_spec(config)
+    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 leaves it undefined without Transformer Engine
     mtp = None
     if config.mtp_num_layers and (mtp := get_gpt_mtp_block_spec(config, spec, False, vp_stage=vp_stage)):
         # From 0.20 on, this question raises without Transformer Engine. The answer here is no.

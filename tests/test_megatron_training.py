@@ -99,8 +99,8 @@ def make_trainer(fused, ddp, **config):
         lr=0.01,
         adam_eps=1e-4,  # Adam would blow rounding errors in near-zero gradients up to whole steps
         use_distributed_optimizer=True,
-        overlap_param_gather=ddp.get("overlap_param_gather", False),
     )
+    settings.overlap_param_gather = ddp.get("overlap_param_gather", False)  # not yet a field in 0.13
     return chunks, get_megatron_optimizer(settings, chunks)
 
 
@@ -140,7 +140,7 @@ def test_overlapped_parameter_gather_with_the_head_in_its_own_bucket(mode):
 
 
 def sharded_state(chunks, optimizer, loading):
-    model = chunks[0].sharded_state_dict()
+    model = chunks[0].module.sharded_state_dict()
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
     how = {"metadata": metadata}
     if not hasattr(optimizer.chained_optimizers[0], "sharded_param_state_fully_reshardable"):  # up to 0.13
@@ -161,7 +161,7 @@ def load_and_go_on(folder, fused):
         chunks, optimizer, "patch", fused, 1
     )  # without Apex, the optimizer has no state to load into before
     state = dist_checkpointing.load(sharded_state(chunks, optimizer, True), folder)
-    chunks[0].load_state_dict(state["model"])
+    chunks[0].module.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     return train(chunks, optimizer, "patch", fused, 2)  # the second loss depends on Adam's moments
 
@@ -181,6 +181,7 @@ def mtp_metrics():
 
 
 def multi_token_prediction(mode, reason=None, prepare=None, **config):
+    config["mtp_loss_scaling_factor"] = 0.5
     stock, fused = (checks.build_chunks(mtp_num_layers=2, prepare=p, **config) for p in (None, prepare))
     batch = checks.make_batch()
     batch.kwargs["loss_mask"] = batch.mask.float()
