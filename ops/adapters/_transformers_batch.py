@@ -23,7 +23,7 @@ class Batch:
 
     def __init__(self, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
         self.inputs, labels = _split(batch)
-        attended = self.inputs.get("attention_mask")
+        attended: Any = self.inputs.get("attention_mask")
         padded = isinstance(attended, Tensor) and attended.ndim == 2
         attended = attended.to(labels.device).bool() if padded else torch.ones_like(labels, dtype=torch.bool)
         order = torch.arange(labels.shape[1], device=labels.device).expand_as(labels)

@@ -82,7 +82,7 @@ class HeadCall(TorchFunctionMode):
         # A quantized layer calls linear inside its own autograd Function, where gradients are off.
         ours = self.result is None and torch.is_grad_enabled() == self.grad_enabled
         if ours and function is nn.functional.linear and not kwargs:
-            hidden, weight, bias = (*args, None)[:3]
+            hidden, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if all(type(x) in (Tensor, nn.Parameter) for x in args if x is not None):
                 self.result = self.score(hidden, weight, bias)
             if self.result is not None:
