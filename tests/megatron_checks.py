@@ -22,7 +22,7 @@ LENGTHS = (11, 6, 3)
 
 
 def on_ranks(fn, *args, tp=1, pp=1, cp=1, dp=1, vp=None, ep=1, interpret=False, **kwargs):
-    """Run `fn` in a parallel layout. A GPU runs the kernels; the CPU only with `interpret`, as that is slow."""
+    """Run `fn` in a parallel layout. A GPU runs the kernels; the CPU only with the slow `interpret`."""
     world_size = tp * pp * cp * dp
     if world_size > 2 and torch.cuda.is_available():
         pytest.skip("more than two ranks run over gloo only")

@@ -1,5 +1,6 @@
 """Training with the patch: main_grad, the optimizer, multi-token prediction and checkpoints."""
 
+import numpy
 import pytest
 import torch
 
@@ -144,6 +145,7 @@ def sharded_state(chunks, optimizer, loading):
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
     how = {"metadata": metadata}
     if not hasattr(optimizer.chained_optimizers[0], "sharded_param_state_fully_reshardable"):  # up to 0.13
+        numpy.product = numpy.prod  # 0.13 calls it by a name that NumPy 2 dropped
         how = {"sharding_type": "fully_sharded_model_space"}
     return {"model": model, "optimizer": optimizer.sharded_state_dict(model, is_loading=loading, **how)}
 
