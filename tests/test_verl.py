@@ -6,13 +6,12 @@ Only the ranks import verl, which is slow.
 import importlib
 import importlib.metadata
 import importlib.util
-import math
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
-from ranks import run_ranks
 
 
 def _version(name):
@@ -26,23 +25,24 @@ VERL = _version("verl")
 if _version("megatron-core") >= (0, 20) and VERL <= (0, 9):
     pytest.skip("verl cannot import megatron-core 0.20 or later; install 0.19", allow_module_level=True)
 
-from_0_8 = pytest.mark.skipif(VERL < (0, 8), reason="came with verl 0.8")
-from_0_9 = pytest.mark.skipif(VERL < (0, 9), reason="came with verl 0.9")
+from megatron_checks import on_ranks  # noqa: E402
+
+from_0_8 = pytest.mark.skipif(VERL < (0, 8), reason="verl itself cannot run this before 0.8")
+from_0_9 = pytest.mark.skipif(VERL < (0, 9), reason="verl itself cannot run this before 0.9")
 layouts = pytest.mark.parametrize("thd", [True, False], ids=["thd", "bshd"])
 ENTROPY = {"batch": {"calculate_entropy": True}, "outputs": ["log_probs", "entropy"]}
 SP = {"sequence_parallel": True}
 
 
-def _call(name, *args, **kwargs):
-    return getattr(importlib.import_module("verl_checks"), name)(*args, **kwargs)
+def _call(name, **kwargs):
+    return getattr(importlib.import_module("verl_checks"), name)(**kwargs)
 
 
-def check(name, *args, ranks=1, **kwargs):
-    return run_ranks(ranks, _call, name, *args, **kwargs)[0]
+def check(name, layout=None, interpret=False, **kwargs):
+    return on_ranks(_call, name, interpret=interpret, **layout or {}, **kwargs)[0]
 
 
-def compare(layout=None, **settings):
-    return check("compare", layout, ranks=math.prod((layout or {}).values()), **settings)
+compare = partial(check, "compare")
 
 
 @layouts
@@ -54,7 +54,7 @@ def compare(layout=None, **settings):
 def test_ppo_with_a_temperature_for_each_sample(layout, model, thd):
     if VERL < (0, 8) and not thd and "cp" in layout:
         pytest.skip("verl 0.7 has no CP for BSHD")
-    numbers = compare(layout, model=model, thd=thd, **ENTROPY)
+    numbers = compare(layout, interpret=model is SP, model=model, thd=thd, **ENTROPY)
     assert {"loss", "actor/pg_loss", "actor/ppo_kl"} <= set(numbers)
 
 
@@ -77,6 +77,7 @@ def test_use_fused_kernels_changes_nothing(thd):
     compare({"tp": 2}, use_fused_kernels=True, thd=thd)
 
 
+@from_0_8
 def test_nested_batch_with_one_temperature():
     compare({"cp": 2}, batch={"kind": "nested", "temperature": 0.8})
 
@@ -114,9 +115,10 @@ def test_top_k_distillation(thd):
 @from_0_9
 def test_distillation_alone_returns_no_log_probs():
     batch = {"distillation_use_topk": True, "distillation_only": True}
-    compare(loss="distill-only", batch=batch, outputs=["distillation_losses"])
+    compare(interpret=True, loss="distill-only", batch=batch, outputs=["distillation_losses"])
 
 
+@from_0_8
 @layouts
 def test_mtp(thd):
     numbers = compare({"tp": 2}, model=SP | {"mtp_num_layers": 1}, thd=thd, **ENTROPY)
@@ -128,6 +130,7 @@ def test_vision_language_model(thd):
     compare(vision=True, thd=thd, **ENTROPY)
 
 
+@from_0_8
 def test_value_model_is_left_alone():
     check("compare_value_model")
 
@@ -156,7 +159,7 @@ def test_a_step_that_bypasses_the_seam_is_an_error():
 
 @pytest.mark.parametrize("sequence_parallel", [True, False])
 def test_linear_cross_entropy_leaves_dh_to_its_caller(sequence_parallel):
-    check("kernel_leaves_dh_partial", sequence_parallel, ranks=2)
+    check("kernel_leaves_dh_partial", {"tp": 2}, sequence_parallel=sequence_parallel)
 
 
 @pytest.mark.gpu

@@ -87,11 +87,7 @@ def step(*, stock, loss="ppo", batch=None, model=None, head=None, vision=False, 
     data = make_batch(use_fused_kernels=engine.get("use_fused_kernels", False), **batch or {})
     engine = build_engine(VisionModel(model) if vision else model, config, stock=stock, **engine)
     function = loss if callable(loss) else loss_function(loss)
-    with (
-        torch.compiler.set_stance("force_eager"),  # verl and Megatron compile their softmax, slowly
-        torch.set_grad_enabled(function is not None),
-        LogitsWatch() as watch,
-    ):
+    with torch.set_grad_enabled(function is not None), LogitsWatch() as watch:
         output = engine.forward_backward_batch(data, function, forward_only=function is None)
     metrics = {
         name: [float(getattr(value, "values", [value])[0]) for value in _as_list(values)]
@@ -121,8 +117,7 @@ def expected_positions(which):
     return torch.cat(read) | (which == "all")
 
 
-def compare(layout=None, scored="responses", outputs=("log_probs",), warning=None, **settings):
-    megatron_models.init_parallel(**layout or {})
+def compare(scored="responses", outputs=("log_probs",), warning=None, **settings):
     want = step(stock=True, **settings)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -186,7 +181,6 @@ def compare_own_processor():
 
 def log_lines():
     """What the adapter logs over two micro-batches, in a process that has made none."""
-    megatron_models.init_parallel()
     model_config()
     from logitless.adapters.verl import _engine
 
@@ -209,7 +203,6 @@ def pickled_worker_config():
 
 
 def refuses_a_step_that_bypasses_the_seam():
-    megatron_models.init_parallel()
     model_config()
     from logitless.adapters.verl import _engine
 
@@ -230,12 +223,8 @@ def benchmark_paths_agree():
     from logitless.adapters.verl import linear_cross_entropy
     from logitless.bench import verl_step
 
-    megatron_models.init_parallel()
     model, hidden = verl_step.build_model(*verl_step.TINY, megatron_models.rank_device())
-    with (
-        torch.compiler.set_stance("force_eager"),
-        mock.patch.object(model_forward_fused, "linear_cross_entropy", wraps=linear_cross_entropy) as kernel,
-    ):
+    with mock.patch.object(model_forward_fused, "linear_cross_entropy", wraps=linear_cross_entropy) as kernel:
         unfused, *others = (verl_step.build_step(path, model, hidden, 0.5)() for path in verl_step.PATHS)
     kernel.assert_called_once()
     for results in others:
@@ -270,7 +259,6 @@ def kernel_leaves_dh_partial(sequence_parallel):
 
     from logitless.adapters.verl import linear_cross_entropy
 
-    megatron_models.init_parallel(tp=2)
     group, device = mpu.get_tensor_model_parallel_group(), megatron_models.rank_device()
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 1, 16).to(device), torch.randn(VOCAB, 16).to(device)

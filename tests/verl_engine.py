@@ -13,21 +13,19 @@ from unittest import mock
 
 import megatron_models
 import torch
-import verl
 from megatron.core import parallel_state as mpu
 from megatron.core.distributed import finalize_model_grads
 from tensordict import TensorDict
 from transformers import Qwen3Config
 from verl.utils import tensordict_utils as tu
 from verl.workers import config as configs
-from verl.workers.engine.megatron import (
+from verl.workers.engine.megatron import transformer_impl
+from verl.workers.engine.megatron.transformer_impl import (
     MegatronEngineWithLMHead,
     MegatronEngineWithValueHead,
-    transformer_impl,
 )
 from verl.workers.utils import losses
 
-VERSION = tuple(map(int, verl.__version__.split(".")[:2]))
 VOCAB = 112  # a shard of it is as wide as nothing else in the model
 TOP_K = 5
 PROMPTS, RESPONSES = (5, 1, 12, 3), (6, 9, 1, 4)  # the third leaves one CP rank hardly any response
