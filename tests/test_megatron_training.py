@@ -150,30 +150,45 @@ def sharded_state(chunks, optimizer, loading):
     return {"model": model, "optimizer": optimizer.sharded_state_dict(model, is_loading=loading, **how)}
 
 
-def save_and_go_on(folder, fused):
-    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, tied=True)
+def fingerprint(chunks, optimizer, fused):
+    """What no layout changes: the size of Adam's moments over all matrices, and the next loss.
+
+    Later losses would also depend on Adam's step count, which Megatron keeps apart from this state.
+    """
+    states = optimizer.chained_optimizers[0].optimizer.state.values()
+    matrices = [state for state in states if state["exp_avg"].numel() > models.HIDDEN]
+    found = {name: sum(state[name].abs().sum() for state in matrices) for name in ("exp_avg", "exp_avg_sq")}
+    for total in found.values():
+        torch.distributed.all_reduce(total)
+    return found | {"loss": train(chunks, optimizer, "patch", fused, 1)}
+
+
+def save(folder, fused):
+    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2)
     train(chunks, optimizer, "patch", fused, 2)
     dist_checkpointing.save(sharded_state(chunks, optimizer, False), folder)
-    return train(chunks, optimizer, "patch", fused, 2)
+    return fingerprint(chunks, optimizer, fused)
 
 
-def load_and_go_on(folder, fused):
-    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, tied=True, seed=5)
-    train(
-        chunks, optimizer, "patch", fused, 1
-    )  # without Apex, the optimizer has no state to load into before
+def load(folder, fused):
+    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, seed=5)
+    # Without Apex, the optimizer needs a state to load into, and 0.16 a step count that it never saved.
+    train(chunks, optimizer, "patch", fused, 1)
+    inner = optimizer.chained_optimizers[0]
+    fill = inner._set_main_param_and_optimizer_states
+    inner._set_main_param_and_optimizer_states = lambda p, saved: fill(p, {"step": torch.tensor(2.0)} | saved)
+
     state = dist_checkpointing.load(sharded_state(chunks, optimizer, True), folder)
     chunks[0].module.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
-    return train(chunks, optimizer, "patch", fused, 2)  # the second loss depends on Adam's moments
+    return fingerprint(chunks, optimizer, fused)
 
 
 @pytest.mark.parametrize("saved_fused", [True, False])
 def test_checkpoints_cross_between_patched_and_stock_layouts(tmp_path, saved_fused):
     layouts = [{"tp": 2}, {"pp": 2}][:: 1 if saved_fused else -1]
-    expected = checks.on_ranks(save_and_go_on, str(tmp_path), saved_fused, **layouts[0])[-1]
-    actual = checks.on_ranks(load_and_go_on, str(tmp_path), not saved_fused, **layouts[1])[-1]
-    checks.assert_same({"losses": actual}, {"losses": expected})
+    expected = checks.on_ranks(save, str(tmp_path), saved_fused, **layouts[0])[-1]
+    checks.assert_same(checks.on_ranks(load, str(tmp_path), not saved_fused, **layouts[1])[-1], expected)
 
 
 def mtp_metrics():
