@@ -1,5 +1,6 @@
 """verl's kernel, `verl.utils.kernel.linear_cross_entropy`, on top of the op."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,11 @@ from logitless import _checks as checks
 from logitless import linear_logprobs
 from logitless._wiring import WiredWeight
 
-_REDUCTIONS = {"none": lambda log_probs: log_probs, "sum": Tensor.sum, "mean": Tensor.mean}
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "sum": Tensor.sum,
+    "mean": Tensor.mean,
+}
 
 
 def linear_cross_entropy(
