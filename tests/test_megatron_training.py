@@ -1,6 +1,5 @@
 """Training with the patch: main_grad, the optimizer, multi-token prediction and checkpoints."""
 
-import numpy
 import pytest
 import torch
 
@@ -8,7 +7,7 @@ pytest.importorskip("megatron.core")
 
 import megatron_checks as checks
 import megatron_models as models
-from megatron.core import dist_checkpointing
+from megatron.core import __version__, dist_checkpointing
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -143,11 +142,10 @@ def test_overlapped_parameter_gather_with_the_head_in_its_own_bucket(mode):
 def sharded_state(chunks, optimizer, loading):
     model = chunks[0].module.sharded_state_dict()
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
-    how = {"metadata": metadata}
-    if not hasattr(optimizer.chained_optimizers[0], "sharded_param_state_fully_reshardable"):  # up to 0.13
-        numpy.product = numpy.prod  # 0.13 calls it by a name that NumPy 2 dropped
-        how = {"sharding_type": "fully_sharded_model_space"}
-    return {"model": model, "optimizer": optimizer.sharded_state_dict(model, is_loading=loading, **how)}
+    return {
+        "model": model,
+        "optimizer": optimizer.sharded_state_dict(model, is_loading=loading, metadata=metadata),
+    }
 
 
 def fingerprint(chunks, optimizer, fused):
@@ -184,6 +182,7 @@ def load(folder, fused):
     return fingerprint(chunks, optimizer, fused)
 
 
+@pytest.mark.skipif(__version__.startswith("0.13"), reason="it cannot reload optimizer state on new torch")
 @pytest.mark.parametrize("saved_fused", [True, False])
 def test_checkpoints_cross_between_patched_and_stock_layouts(tmp_path, saved_fused):
     layouts = [{"tp": 2}, {"pp": 2}][:: 1 if saved_fused else -1]
