@@ -23,7 +23,9 @@ def _layout(columns: int) -> Any:
     return gl.NVMMASharedLayout(swizzle_byte_width=min(128, 2 * columns), element_bitwidth=16, rank=2)
 
 
-def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
+def operands(
+    a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles
+) -> list[Any]:
     half = tiles.m // 2
     a_block = [tiles.k, half] if form.a_transposed else [half, tiles.k]
     b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
@@ -32,7 +34,12 @@ def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, 
         return None if x is None else TensorDescriptor(x, x.shape, x.stride(), block, _layout(block[1]))
 
     hidden_block = b_block if form.tokens_along_k else a_block
-    return [describe(a, a_block), describe(b, b_block), describe(unpacked, hidden_block), describe(out, [half, tiles.n // tiles.parts])]
+    return [
+        describe(a, a_block),
+        describe(b, b_block),
+        describe(unpacked, hidden_block),
+        describe(out, [half, tiles.n // tiles.parts]),
+    ]
 
 
 class _Ring(NamedTuple):
@@ -44,14 +51,23 @@ class _Ring(NamedTuple):
 
 
 @gluon.jit
-def _copy(x: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor, TRANSPOSED: gl.constexpr, barrier: gl.shared_memory_descriptor, destination: gl.shared_memory_descriptor) -> None:
+def _copy(
+    x: tma.tensor_descriptor,
+    row: gl.tensor,
+    column: gl.tensor,
+    TRANSPOSED: gl.constexpr,
+    barrier: gl.shared_memory_descriptor,
+    destination: gl.shared_memory_descriptor,
+) -> None:
     if TRANSPOSED:
         row, column = column, row
     tma.async_copy_global_to_shared(x, [row, column], barrier, destination)
 
 
 @gluon.jit
-def _load_tiles(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles) -> None:
+def _load_tiles(
+    a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles
+) -> None:
     turn = 0
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
         row, column = locate(tile, work, TILES)
@@ -68,17 +84,39 @@ def _load_tiles(a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring,
 
 
 @gluon.jit
-def _load(a: tma.tensor_descriptor, b: tma.tensor_descriptor, unpacked: tma.tensor_descriptor, all_live: gl.tensor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles) -> None:
+def _load(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    unpacked: tma.tensor_descriptor,
+    all_live: gl.tensor,
+    ring: _Ring,
+    work: Work,
+    FORM: Form,
+    TILES: Tiles,
+) -> None:
     if unpacked is None:
         _load_tiles(a, b, ring, work, FORM, TILES)
     elif all_live:
-        _load_tiles(a if FORM.tokens_along_k else unpacked, unpacked if FORM.tokens_along_k else b, ring, work, FORM, TILES)
+        _load_tiles(
+            a if FORM.tokens_along_k else unpacked,
+            unpacked if FORM.tokens_along_k else b,
+            ring,
+            work,
+            FORM,
+            TILES,
+        )
     else:
         _load_tiles(a, b, ring, work, FORM, TILES)
 
 
 @gluon.jit
-def _store(out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, row: gl.tensor, column: gl.tensor, x: gl.tensor) -> None:
+def _store(
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    row: gl.tensor,
+    column: gl.tensor,
+    x: gl.tensor,
+) -> None:
     """Through shared memory, which has room for half of x's columns at a time."""
     if x.shape[1] == staging.shape[1]:
         halves = (x,)
@@ -106,10 +144,14 @@ def _multiply(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16])
+    layout: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16]
+    )
     turn = 0
     if HALF == 1 and TILES.lag > 0:
-        mbarrier.wait(ring.go, 0, pred=(work.k_steps > TILES.lag) & (gl.program_id(0) < work.m_tiles * work.n_tiles))
+        mbarrier.wait(
+            ring.go, 0, pred=(work.k_steps > TILES.lag) & (gl.program_id(0) < work.m_tiles * work.n_tiles)
+        )
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
         row, column = locate(tile, work, TILES)
         row += HALF * (TILES.m // 2)
@@ -173,7 +215,11 @@ def kernel(
         mbarrier.init(ring.empty.index(stage), count=2)
     mbarrier.init(ring.go, count=1)
     hopper.fence_async_shared()
-    staging = ring.go if out is None else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
+    staging = (
+        ring.go
+        if out is None
+        else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
+    )
     gl.warp_specialize(
         [
             (_multiply, (out, staging, args, ring, work, 0, BEFORE, AFTER, FORM, TILES)),

@@ -39,7 +39,12 @@ def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
 def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
     """x in `dtype`, laid out as TMA needs it; a copy only if it is not."""
     stride = x.stride(0)
-    if x.dtype == dtype and x.stride(1) == 1 and stride >= x.shape[1] and (x.data_ptr() | stride * x.itemsize) % 16 == 0:
+    if (
+        x.dtype == dtype
+        and x.stride(1) == 1
+        and stride >= x.shape[1]
+        and (x.data_ptr() | stride * x.itemsize) % 16 == 0
+    ):
         return x
     return empty_operand(x, *x.shape, dtype).copy_(x)
 
@@ -89,5 +94,17 @@ def matmul(
         module, launch = hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
     operands = module.operands(a, b, unpacked, out, form, tiles)
     module.kernel[(blocks,)](
-        *operands, rows.count, first, tokens, m, n, k, epilogue.args, epilogue.before, epilogue.after, _static(form), _static(tiles), **launch
+        *operands,
+        rows.count,
+        first,
+        tokens,
+        m,
+        n,
+        k,
+        epilogue.args,
+        epilogue.before,
+        epilogue.after,
+        _static(form),
+        _static(tiles),
+        **launch,
     )

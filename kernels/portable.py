@@ -12,7 +12,9 @@ from .schedule import Form, Tile, locate, plan
 from .tiles import Tiles
 
 
-def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
+def operands(
+    a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles
+) -> list[Any]:
     """Tensor descriptors, or for a card without TMA (pointer, rows, columns, stride)."""
     a_block = [tiles.k, tiles.m] if form.a_transposed else [tiles.m, tiles.k]
     b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
@@ -23,18 +25,31 @@ def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, 
         return TensorDescriptor(x, x.shape, x.stride(), block) if tiles.tma else (x, *x.shape, x.stride(0))
 
     hidden_block = b_block if form.tokens_along_k else a_block
-    return [describe(a, a_block), describe(b, b_block), describe(unpacked, hidden_block), describe(out, [tiles.m, tiles.n])]
+    return [
+        describe(a, a_block),
+        describe(b, b_block),
+        describe(unpacked, hidden_block),
+        describe(out, [tiles.m, tiles.n]),
+    ]
 
 
 @triton.jit
-def _pointers(x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def _pointers(
+    x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Any:
     rows, columns = tl.arange(0, ROWS)[:, None] + row, tl.arange(0, COLUMNS)[None, :] + column
     return x[0] + rows.to(tl.int64) * x[3] + columns, (rows < x[1]) & (columns < x[2])
 
 
 @triton.jit
 def _load(
-    x: tl.core.base_value, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TRANSPOSED: tl.constexpr, TMA: tl.constexpr
+    x: tl.core.base_value,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
     """A block of the operand as the product sees it, with zeros past its edges."""
     if TRANSPOSED:
@@ -42,7 +57,9 @@ def _load(
     if TMA:
         block = x.load([row, column])
     else:
-        pointers, inside = _pointers(x, row, column, COLUMNS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else COLUMNS)
+        pointers, inside = _pointers(
+            x, row, column, COLUMNS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else COLUMNS
+        )
         block = tl.load(pointers, mask=inside, other=0)
     if TRANSPOSED:
         block = tl.trans(block)

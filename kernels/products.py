@@ -61,10 +61,19 @@ def _emit_tile(args: _Arguments, output_rows: tl.tensor, x: tl.tensor, tile: Til
 
 
 def hidden_grad(slab: Tensor, weight: Tensor, rows: Rows, output: Output, tiles: Tiles) -> None:
-    matmul(HIDDEN_GRAD, slab, weight, rows, Epilogue(_output_rows, _emit_tile, _Arguments(output, rows.token)), tiles)
+    matmul(
+        HIDDEN_GRAD,
+        slab,
+        weight,
+        rows,
+        Epilogue(_output_rows, _emit_tile, _Arguments(output, rows.token)),
+        tiles,
+    )
 
 
-def weight_grad(slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool) -> None:
+def weight_grad(
+    slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool
+) -> None:
     epilogue = Epilogue(_output_rows, _emit_tile, _Arguments(output, None))
     matmul(WEIGHT_GRAD, slab, hidden, rows, epilogue, tiles, share_device=share_device)
 
@@ -87,7 +96,11 @@ def _sparse_product(
     for start in range(tl.load(starts + row), stop, BLOCK_TERMS):
         term = start + tl.arange(0, BLOCK_TERMS)
         source = tl.load(sources + term, mask=term < stop, other=-1)[:, None]
-        x = tl.load(matrix + source * stride + columns[None, :], mask=(source >= 0) & (columns[None, :] < output.width), other=0)
+        x = tl.load(
+            matrix + source * stride + columns[None, :],
+            mask=(source >= 0) & (columns[None, :] < output.width),
+            other=0,
+        )
         acc += tl.load(values + term[:, None], mask=source >= 0, other=0) * x.to(tl.float32)
     rows = row + tl.arange(0, 1)
     _emit(output, tl.sum(acc, 0)[None, :], rows, columns, rows >= 0)
@@ -96,7 +109,9 @@ def _sparse_product(
 def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:
     """Output row r is the sum of values[i]·matrix[sources[i]] for i from starts[r] to starts[r + 1]."""
     grid = (starts.shape[0] - 1, ceil_div(output.width, 1024))
-    _sparse_product[grid](starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024)
+    _sparse_product[grid](
+        starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024
+    )
 
 
 def sparse_hidden_grad(columns: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:

@@ -54,20 +54,26 @@ def _select(
     tl.store(rows.count + 1, 1 - tl.max(bad, 0))
 
 
-def select_rows(labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int) -> Rows:
+def select_rows(
+    labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int
+) -> Rows:
     """The tokens whose label is not `ignore_index`, in order."""
     n = labels.shape[0]
     slots = round_up(n, ROW_MULTIPLE)
     token, slot, label = labels.new_empty(3, slots, dtype=torch.int32).unbind()
     rows = Rows(token.new_empty(2), token, slot, label, inv_temperature.new_empty(slots))
     labels, inv_temperature = aligned(labels), aligned(inv_temperature)
-    _select[(1,)](labels, inv_temperature, rows, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8)
+    _select[(1,)](
+        labels, inv_temperature, rows, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8
+    )
     return rows
 
 
 def aligned(x: Tensor) -> Tensor:
     """Contiguous from a 16-byte boundary; Triton would compile a kernel again for any other address."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    return (
+        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    )
 
 
 @triton.jit(do_not_specialize=["first", "in_place_count"])
@@ -91,7 +97,11 @@ def _gather(
         token = tl.load(rows.token + first + row, mask=live, other=0).to(tl.int64)
         for column_start in range(0, width, BLOCK_COLUMNS):
             column = column_start + tl.arange(0, BLOCK_COLUMNS)[None, :]
-            x = tl.load(source + token[:, None] * source_stride + column, mask=live[:, None] & (column < width), other=0)
+            x = tl.load(
+                source + token[:, None] * source_stride + column,
+                mask=live[:, None] & (column < width),
+                other=0,
+            )
             tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, x, mask=column < width)
 
 
@@ -103,6 +113,15 @@ def gather_rows(source: Tensor, rows: Rows, out: Tensor, first: int = 0, unless_
     in_place_count = source.shape[0] if unless_all else -1
     block_rows, block_columns = (4, 1024) if source.shape[1] > 256 else (32, 128)
     _gather[(ceil_div(out.shape[0], block_rows),)](
-        source, out, rows, first, in_place_count, source.shape[1], source.stride(0), out.stride(0), block_rows, block_columns
+        source,
+        out,
+        rows,
+        first,
+        in_place_count,
+        source.shape[1],
+        source.stride(0),
+        out.stride(0),
+        block_rows,
+        block_columns,
     )
     return out

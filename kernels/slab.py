@@ -35,7 +35,12 @@ class _Arguments(NamedTuple):
 def _load_rows(args: _Arguments, rows: tl.tensor) -> Any:
     c = args.coefficients
     a = tl.load(c.a + rows)
-    return tl.load(c.rate + rows), tl.load(c.maximum + rows), a, a if c.b is None else tl.load(c.b + rows) * LN_2
+    return (
+        tl.load(c.rate + rows),
+        tl.load(c.maximum + rows),
+        a,
+        a if c.b is None else tl.load(c.b + rows) * LN_2,
+    )
 
 
 @triton.jit
@@ -58,7 +63,13 @@ def _from_product(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile)
 
 
 def recompute_slab(
-    hidden: Packed, weight: Tensor, rows: Rows, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
+    hidden: Packed,
+    weight: Tensor,
+    rows: Rows,
+    coefficients: Coefficients,
+    transform: Transform,
+    tiles: Tiles,
+    slab: Tensor,
 ) -> None:
     """The forward pass's matmul again, so that every logit has the bits that it had there."""
     args = _Arguments(coefficients, transform)
@@ -88,7 +99,9 @@ def _from_kept(
         per_row = _load_rows(args, slot)
         rate, maximum, _, _ = per_row
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source)
-        exponent = tl.load(kept.exponents + source.to(tl.int64)[:, None] * stride + columns, mask=columns < stride)
+        exponent = tl.load(
+            kept.exponents + source.to(tl.int64)[:, None] * stride + columns, mask=columns < stride
+        )
         exponent = exponent.to(tl.float32) + ((m - maximum) * rate)[:, None]
         dx = _gradient(args, per_row, maximum[:, None] + exponent / rate[:, None], exponent)
         dx = narrow(tl.where(live[:, None], dx, 0), slab.dtype.element_ty)
@@ -96,11 +109,22 @@ def _from_kept(
         tl.store(slab + slot.to(tl.int64)[:, None] * stride + columns, dx, mask=columns < stride)
 
 
-def convert_kept(kept: Kept, rows: Rows, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor) -> None:
+def convert_kept(
+    kept: Kept, rows: Rows, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
+) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
     args = _Arguments(coefficients, transform)
     _from_kept[(ceil_div(slab.shape[1], STRIP[1]),)](
-        args, kept, rows, slab, slab.stride(0), kept.m.stride(0), tiles.n, STRIP[0], STRIP[1], num_warps=STRIP[2]
+        args,
+        kept,
+        rows,
+        slab,
+        slab.stride(0),
+        kept.m.stride(0),
+        tiles.n,
+        STRIP[0],
+        STRIP[1],
+        num_warps=STRIP[2],
     )
 
 
@@ -125,9 +149,15 @@ def _pin(
     at = tl.load(rows.token + slot, mask=live, other=0).to(tl.int64) * width + pin % width
     column = tl.load(ids + at, mask=live, other=-1) - first_id
     inside = (column >= 0) & (column < columns)
-    tl.store(slab + slot * stride + column, narrow(tl.load(values + at, mask=inside), slab.dtype.element_ty), mask=inside)
+    tl.store(
+        slab + slot * stride + column,
+        narrow(tl.load(values + at, mask=inside), slab.dtype.element_ty),
+        mask=inside,
+    )
 
 
 def pin(ids: Tensor, values: Tensor, rows: Rows, first_id: int, slab: Tensor) -> None:
     """Overwrites the slab's entries at the [N, P] `ids` that fall inside it. Its first column is `first_id`."""
-    _pin[(ceil_div(ids.numel(), 512),)](ids, values, rows, slab, first_id, slab.shape[1], ids.shape[1], slab.stride(0), BLOCK=512)
+    _pin[(ceil_div(ids.numel(), 512),)](
+        ids, values, rows, slab, first_id, slab.shape[1], ids.shape[1], slab.stride(0), BLOCK=512
+    )

@@ -26,7 +26,13 @@ class Parts(NamedTuple):
 
 @triton.jit
 def _merge(
-    parts: Parts, count: tl.tensor, stride: tl.tensor, token: tl.tensor, live: tl.tensor, rate: tl.tensor, BLOCK: tl.constexpr
+    parts: Parts,
+    count: tl.tensor,
+    stride: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    rate: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> Parts:
     top = tl.full([BLOCK, token.shape[0]], ABSENT, tl.float32)
     for start in range(0, count, BLOCK):
@@ -72,14 +78,28 @@ def _merge_tiles(
         out = partial + tl.load(rows.token + first + row, mask=live, other=0)
         for i in tl.static_range(4):
             tl.store(out + i * n, merged[i], mask=live)
-        tl.store(out + 4 * n, tl.load(label_logit + row, mask=(label >= 0) & (label < columns), other=0), mask=live)
+        tl.store(
+            out + 4 * n, tl.load(label_logit + row, mask=(label >= 0) & (label < columns), other=0), mask=live
+        )
 
 
-def merge_tiles(parts: Parts, label_logit: Tensor, rows: Rows, first: int, slots: int, columns: int, partial: Tensor) -> None:
+def merge_tiles(
+    parts: Parts, label_logit: Tensor, rows: Rows, first: int, slots: int, columns: int, partial: Tensor
+) -> None:
     """Writes the tokens of `slots` slots from `first` on into `partial`, [5, N]."""
     tile_count, stride = parts.m.shape
     _merge_tiles[(ceil_div(slots, 16),)](
-        parts, label_logit, rows, partial, first, partial.shape[1], columns, tile_count, stride, BLOCK=16, num_warps=8
+        parts,
+        label_logit,
+        rows,
+        partial,
+        first,
+        partial.shape[1],
+        columns,
+        tile_count,
+        stride,
+        BLOCK=16,
+        num_warps=8,
     )
 
 
@@ -123,6 +143,14 @@ def finish(partials: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_ind
     ranks, _, n = partials.shape
     out = partials.new_empty(6, n)
     _finish[(ceil_div(n, 128),)](
-        partials, aligned(labels), aligned(inv_temperature), out, n, ranks, partials.stride(0), ignore_index, BLOCK=128
+        partials,
+        aligned(labels),
+        aligned(inv_temperature),
+        out,
+        n,
+        ranks,
+        partials.stride(0),
+        ignore_index,
+        BLOCK=128,
     )
     return out

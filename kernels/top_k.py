@@ -32,12 +32,17 @@ def empty_candidates(plane: Tensor, k: int, tile_width: int) -> Candidates:
 
 
 @triton.jit
-def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor) -> None:
+def record_candidates(
+    candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor
+) -> None:
     if candidates.best is not None:
         best = tl.max(x, 1)
         tl.store(candidates.best + at, best)
         if candidates.logits is None:
-            tl.store(candidates.best_column + at, tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1))
+            tl.store(
+                candidates.best_column + at,
+                tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1),
+            )
         else:
             tl.store(candidates.logits + rows.to(tl.int64)[:, None] * candidates.stride + columns[None, :], x)
 
@@ -82,11 +87,28 @@ def _select(
 
 
 def select_top(
-    candidates: Candidates, rows: Rows, first: int, slots: int, columns: int, tile_width: int, logits: Tensor, ids: Tensor
+    candidates: Candidates,
+    rows: Rows,
+    first: int,
+    slots: int,
+    columns: int,
+    tile_width: int,
+    logits: Tensor,
+    ids: Tensor,
 ) -> None:
     """Fills the [N, K] `logits` and `ids` of the tokens in `slots` slots from `first` on."""
     tile_count, stride = candidates.best.shape
     tiles = triton.next_power_of_2(tile_count)
     _select[(slots,)](
-        candidates, rows, logits, ids, first, logits.shape[1], columns, stride, tiles, tile_width, num_warps=1 if tiles <= 1024 else 4
+        candidates,
+        rows,
+        logits,
+        ids,
+        first,
+        logits.shape[1],
+        columns,
+        stride,
+        tiles,
+        tile_width,
+        num_warps=1 if tiles <= 1024 else 4,
     )

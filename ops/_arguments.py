@@ -122,7 +122,9 @@ def _matmul_dtype(hidden: Tensor, weight: Tensor | None) -> torch.dtype:
     if weight is None:
         return hidden.dtype
     device = hidden.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    # torch.compile cannot trace the second test.
+    has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if has_autocast and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return torch.promote_types(hidden.dtype, weight.dtype)
 

@@ -7,7 +7,7 @@ import torch
 from ._backend import get_backend
 from ._parallel import gather_summaries
 from ._types import Inputs, Options, Scores, Statistics
-from ._unfused import merge_top
+from ._unfused import merge_top, restore_infinity
 
 
 def empty_scores(inputs: Inputs, options: Options) -> Scores:
@@ -42,5 +42,8 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Score
     if ranks.top_logits is not None and ranks.top_ids is not None:
         top_logits, top_ids = merge_top(ranks.top_logits.unbind(), ranks.top_ids.unbind(), options.top_k)
         unscored = (inputs.labels == options.ignore_index)[:, None]
-        top_logits, top_ids = top_logits.masked_fill(unscored, 0), top_ids.masked_fill(unscored, 0)
+        top_logits, top_ids = (
+            restore_infinity(top_logits).masked_fill(unscored, 0),
+            top_ids.masked_fill(unscored, 0),
+        )
     return Scores(statistics, picked, top_logits, top_ids), kept

@@ -34,7 +34,7 @@ class LogProbs:
 
 def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
     """Applies `function` to each field that is set, taken from all the results at once."""
-    columns = [[getattr(result, field.name) for result in results] for field in fields(LogProbs)]
+    columns = [[getattr(result, field.name) for result in results] for field in fields(results[0])]
     return LogProbs(*cast(list, [None if column[0] is None else function(*column) for column in columns]))
 
 

@@ -29,7 +29,11 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _transform(raw: Tensor, columns: slice | Tensor, inputs: Inputs, options: Options) -> Tensor:
-    x = raw if inputs.bias is None else raw + inputs.bias[columns].float()
+    x = raw
+    if options.softcap is not None and inputs.weight is not None:
+        x = x + x * 0  # an overflow becomes NaN, which the cap cannot hide
+    if inputs.bias is not None:
+        x = x + inputs.bias[columns].float()
     if options.logit_dtype is not None:
         x = x.to(options.logit_dtype).float()
     x = x * options.logit_scale
@@ -54,10 +58,10 @@ def _local(ids: Tensor, columns: slice, options: Options) -> tuple[Tensor, Tenso
 
 def _take(x: Tensor, ids: Tensor, columns: slice, options: Options) -> Tensor:
     place, inside = _local(ids, columns, options)
-    return torch.where(inside, _restore_infinity(x.gather(1, place)), 0)
+    return torch.where(inside, restore_infinity(x.gather(1, place)), 0)
 
 
-def _restore_infinity(x: Tensor) -> Tensor:
+def restore_infinity(x: Tensor) -> Tensor:
     return x.masked_fill(x == ABSENT, -torch.inf)
 
 
@@ -103,7 +107,7 @@ def _pick(tokens: Tensor, ids: Tensor, inputs: Inputs, options: Options) -> Tens
     else:
         rows = (inputs.weight[column].to(options.dtype) for column in place.T)
         raw = torch.stack([(row.float() * hidden).sum(1) for row in rows], 1)
-    return torch.where(inside, _restore_infinity(_transform(raw, place, inputs, options)), 0)
+    return torch.where(inside, restore_infinity(_transform(raw, place, inputs, options)), 0)
 
 
 def summarize(inputs: Inputs, options: Options, keep: bool) -> tuple[Summary, Any]:

@@ -32,7 +32,12 @@ def calls(n=200):
 
     out = logitless.linear_logprobs(*head(torch.bfloat16), labels)
     (out.log_probs + out.entropy).sum().backward()
-    everything = {"bias": torch.zeros(1024), "softcap": 30.0, "logit_scale": 0.5, "logit_dtype": torch.bfloat16}
+    everything = {
+        "bias": torch.zeros(1024),
+        "softcap": 30.0,
+        "logit_scale": 0.5,
+        "logit_dtype": torch.bfloat16,
+    }
     everything |= {"sum_p_squared": True, "top_k": 4, "score_ids": ids}
     loss, _ = logitless.linear_token_loss(*head(torch.float16), labels, lambda x: x.entropy, **everything)
     loss.backward()
@@ -73,7 +78,11 @@ def compile_all(backend, arch, calls, **tile_changes):
 
 def describe(kernel):
     code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
-    return {"name": kernel.name, "shared": kernel.metadata.shared, "uses": [x for x in INSTRUCTIONS if x in code]}
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "uses": [x for x in INSTRUCTIONS if x in code],
+    }
 
 
 if __name__ == "__main__":

@@ -30,3 +30,32 @@ def device():
 @pytest.fixture(params=["fused", "unfused"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def small_budgets(monkeypatch):
+    """Shrinks every scratch buffer, so that small inputs take several chunks and slabs."""
+    for name, value in {
+        "_fused.SLAB_BYTES": 0,
+        "kernels.scan.SCRATCH_BYTES": 0,
+        "kernels.scan.TOP_K_BYTES": 0,
+        "_token_loss.KEPT_BYTES": 0,
+        "_unfused.SLAB_BYTES": 200_000,
+        "_unfused.BLOCK_TOKENS": 64,
+        "_unfused.BLOCK_COLUMNS": 100,
+    }.items():
+        monkeypatch.setattr(f"logitless.{name}", value)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_buffers(monkeypatch):
+    """Fills what `new_empty` returns with NaN or a wild index, so that reading before writing shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        x = new_empty(self, *args, **kwargs)
+        if not torch.compiler.is_compiling() and x.dtype != torch.bool:
+            x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
+        return x
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
