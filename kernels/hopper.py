@@ -184,7 +184,7 @@ def _multiply(
 
 
 @gluon.jit(do_not_specialize=["first", "tokens", "m", "n", "k"])
-def kernel(
+def tile_matmul(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     unpacked: tma.tensor_descriptor,

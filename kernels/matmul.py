@@ -93,7 +93,7 @@ def matmul(
 
         module, launch = hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
     operands = module.operands(a, b, unpacked, out, form, tiles)
-    module.kernel[(blocks,)](
+    module.tile_matmul[(blocks,)](
         *operands,
         rows.count,
         first,

@@ -67,7 +67,7 @@ def _load(
 
 
 @triton.jit(do_not_specialize=["first", "tokens", "m", "n", "k"])
-def kernel(
+def tile_matmul(
     a: tl.core.base_value,
     b: tl.core.base_value,
     unpacked: tl.core.base_value,

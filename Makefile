@@ -1,0 +1,32 @@
+# Each target sets up .venv first. To use an environment of your own: make test PYTHON=python
+ifndef PYTHON
+PYTHON := .venv/bin/python
+INSTALLED := .venv/.installed
+else
+INSTALLED := install
+endif
+TEST_FLAGS ?= -n auto --maxprocesses 8
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(PYTHON) -m logitless.bench.demo
+
+test: $(INSTALLED)
+	$(PYTHON) -m pytest $(TEST_FLAGS)
+
+# mypy cannot see through an editable install, so it gets a copy.
+lint: $(INSTALLED)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	rm -rf build
+	$(PYTHON) -m pip install --quiet --no-deps --target build/typed .
+	PYTHONPATH=build/typed $(PYTHON) -m mypy -p logitless
+
+install:
+	$(PYTHON) -m pip install --quiet --editable '.[dev]'
+
+.venv/.installed: pyproject.toml setup.cfg
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --editable '.[dev]'
+	touch $@
