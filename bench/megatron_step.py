@@ -11,7 +11,6 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +73,7 @@ def build_model(size: Size) -> Any:
 
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    parallel_state.initialize_model_parallel()
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
@@ -142,8 +141,10 @@ def main() -> int:
     positions = torch.arange(size.length).cuda()
     inputs = (ids, positions.expand_as(ids), (positions > positions[:, None])[None, None])
 
+    from megatron.core import __version__
+
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    print(f"{device}, torch {torch.__version__}, megatron-core {version('megatron-core')}\n{size}\n")
+    print(f"{device}, torch {torch.__version__}, megatron-core {__version__}\n{size}\n")
     print("| Head and loss | Step (ms) | Peak (GiB) | Loss | Gradient norm |\n|---|--:|--:|--:|--:|")
     failures = 0
     for case in CASES:

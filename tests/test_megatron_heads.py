@@ -94,6 +94,12 @@ def scale_a_view(logits):
     return logits
 
 
+def change_the_source_later(logits):
+    doubled = logits * 2
+    logits[..., 5:9] = -30.0
+    return doubled
+
+
 def only_look(logits):
     with torch.no_grad():
         assert logits.abs().max() > 0
@@ -139,7 +145,7 @@ def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
     checks.on_ranks(compare, mode, "CappedLayer", capped_layer, tp=2, sequence_parallel=True, tied=True)
 
 
-@pytest.mark.parametrize("change", [cap, forbid_ids, scale_a_view, only_look])
+@pytest.mark.parametrize("change", [cap, forbid_ids, scale_a_view, change_the_source_later, only_look])
 def test_code_after_the_head_gets_real_logits(change):
     for mode in checks.MODES[:2]:
         checks.on_ranks(compare, mode, "reads or changes them", change=change, cls=ChangesLogits)
@@ -148,6 +154,29 @@ def test_code_after_the_head_gets_real_logits(change):
 def test_a_models_own_loss_is_kept():
     (report,) = checks.on_ranks(compare, "patch", "own compute_language_model_loss", cls=SmoothedLoss)
     assert report.status == "unfused"
+
+
+def smooth_labels(model):
+    def smoothed(logits, labels, group):
+        return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.1)
+
+    model.vocab_parallel_cross_entropy = smoothed
+
+
+def test_a_models_own_cross_entropy_is_kept():
+    (report,) = checks.on_ranks(compare, "patch", "own vocab_parallel_cross_entropy", smooth_labels)
+    assert report.status == "unfused"
+
+
+def cut_logits():
+    model, batch = models.build_gpt(cls=ChangesLogits), checks.make_batch()
+    model.change = lambda logits: logits[..., :70]
+    with pytest.raises(ValueError, match="logits 70 wide.*vocab_size="):
+        forward_logprobs(model, *batch.args, labels=batch.labels % 70, runtime_gather_output=True)
+
+
+def test_gathered_and_cut_logits_are_not_taken_for_a_shard():
+    checks.on_ranks(cut_logits, tp=2)
 
 
 def scaled_logits(mode):

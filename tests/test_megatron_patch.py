@@ -4,6 +4,7 @@ import copy
 import inspect
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -164,9 +165,9 @@ def bad_arguments():
 
 
 class ExtraKeyword(GPTModel):
-    def forward(self, *args, boost=1.0, **kwargs):
+    def forward(self, *args, labels=None, boost=1.0, **kwargs):
         with self.decoder.register_forward_hook(lambda module, args, hidden: hidden * boost):
-            return super().forward(*args, **kwargs)
+            return super().forward(*args, labels=labels, **kwargs)
 
 
 class Vision(torch.nn.Module):
@@ -194,6 +195,10 @@ def a_subclass_keeps_its_keywords():
         expected = checks.results(model, mode, False, batch)
         with checks.no_logits():
             checks.assert_same(checks.results(model, mode, True, batch), expected)
+    patch(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "logitless")
+        assert model(*batch.args).shape[-1] == models.VOCAB  # none of *args is taken for labels
 
 
 def a_stage_with_only_a_vision_encoder_is_skipped():
@@ -316,43 +321,16 @@ def stand_in_is_no_tensor():
     model = Float16Module(model.config, model)
     with defer_logits(model):
         logits = model(*batch.args)
-    real = model(*batch.args)
-    assert isinstance(logits, DeferredLogits) and logits.shape == real.shape
+    assert isinstance(logits, DeferredLogits)
     for use in (lambda x: x / 2, lambda x: torch.softmax(x, -1), lambda x: x[..., :3], lambda x: x[0]):
         with pytest.raises(TypeError):
             use(logits)
-    with pytest.raises(AttributeError, match="materialize"):
+    with pytest.raises(AttributeError, match="stand-in"):
         logits.log_softmax(-1)
-    assert torch.equal(logits.materialize().float(), real)
-    assert torch.equal(logits[1:, 2:5].materialize().float(), real[1:, 2:5])
 
 
 def test_the_stand_in_is_never_taken_for_logits():
     checks.on_ranks(stand_in_is_no_tensor)
-
-
-def slices_scored_later(plain):
-    model, batch = models.build_gpt(sequence_parallel=True, tied=True), checks.make_batch()
-    batch.temperature, batch.mask = 0.7, 1
-    expected = checks.results(model, "logprobs", False, batch)
-    model.zero_grad()
-    if not plain:
-        model.output_layer.register_forward_hook(lambda *args: None)
-    with defer_logits(model):
-        logits = model(*batch.args)
-    loss = 0
-    for b, s in [(slice(0, 1), slice(None)), (slice(1, 3), slice(0, 5)), (slice(1, 3), slice(5, 16))]:
-        out = logits[b, s].logprobs(batch.labels[b, s], temperature=0.7)
-        checks.assert_same({"log_probs": out.log_probs}, {"log_probs": expected["log_probs"][b, s]})
-        loss = loss + checks.policy_loss(out, batch.advantages[b, s]).sum()
-    loss.backward()
-    checks.assert_same(expected | models.gradients(model), expected)
-    assert models.gradients(model).keys() == dict(model.named_parameters()).keys()
-
-
-@pytest.mark.parametrize("plain", [True, False])
-def test_slices_of_the_stand_in_under_sequence_parallelism(plain):
-    checks.on_ranks(slices_scored_later, plain, tp=2)
 
 
 def test_importing_needs_no_megatron():

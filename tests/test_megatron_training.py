@@ -148,28 +148,15 @@ def sharded_state(chunks, optimizer, loading):
     }
 
 
-def fingerprint(chunks, optimizer, fused):
-    """What no layout changes: the size of Adam's moments over all matrices, and the next loss.
-
-    Later losses would also depend on Adam's step count, which Megatron keeps apart from this state.
-    """
-    states = optimizer.chained_optimizers[0].optimizer.state.values()
-    matrices = [state for state in states if state["exp_avg"].numel() > models.HIDDEN]
-    found = {name: sum(state[name].abs().sum() for state in matrices) for name in ("exp_avg", "exp_avg_sq")}
-    for total in found.values():
-        torch.distributed.all_reduce(total)
-    return found | {"loss": train(chunks, optimizer, "patch", fused, 1)}
-
-
-def save(folder, fused):
-    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2)
+def save_and_go_on(folder, fused, tied):
+    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, tied=tied)
     train(chunks, optimizer, "patch", fused, 2)
     dist_checkpointing.save(sharded_state(chunks, optimizer, False), folder)
-    return fingerprint(chunks, optimizer, fused)
+    return {"losses": train(chunks, optimizer, "patch", fused, 3)}
 
 
-def load(folder, fused):
-    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, seed=5)
+def load_and_go_on(folder, fused, tied):
+    chunks, optimizer = make_trainer(fused, SHARDED, num_layers=2, tied=tied, seed=5)
     # Without Apex, the optimizer needs a state to load into, and 0.16 a step count that it never saved.
     train(chunks, optimizer, "patch", fused, 1)
     inner = optimizer.chained_optimizers[0]
@@ -179,15 +166,21 @@ def load(folder, fused):
     state = dist_checkpointing.load(sharded_state(chunks, optimizer, True), folder)
     chunks[0].module.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
-    return fingerprint(chunks, optimizer, fused)
+    # Megatron gives all parameters one step tensor, which torch's Adam would advance once for each of them.
+    for moments in inner.optimizer.state.values():
+        if "step" in moments:
+            moments["step"] = moments["step"].clone()
+    return {"losses": train(chunks, optimizer, "patch", fused, 3)}  # all but the first rest on Adam's state
 
 
 @pytest.mark.skipif(__version__.startswith("0.13"), reason="it cannot reload optimizer state on new torch")
-@pytest.mark.parametrize("saved_fused", [True, False])
-def test_checkpoints_cross_between_patched_and_stock_layouts(tmp_path, saved_fused):
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("saved_fused", [True, False], ids=["saved patched", "saved stock"])
+def test_checkpoints_cross_between_patched_and_stock_layouts(tmp_path, saved_fused, tied):
     layouts = [{"tp": 2}, {"pp": 2}][:: 1 if saved_fused else -1]
-    expected = checks.on_ranks(save, str(tmp_path), saved_fused, **layouts[0])[-1]
-    checks.assert_same(checks.on_ranks(load, str(tmp_path), not saved_fused, **layouts[1])[-1], expected)
+    expected = checks.on_ranks(save_and_go_on, str(tmp_path), saved_fused, tied, **layouts[0])[-1]
+    actual = checks.on_ranks(load_and_go_on, str(tmp_path), not saved_fused, tied, **layouts[1])[-1]
+    checks.assert_same(actual, expected)
 
 
 def mtp_metrics():

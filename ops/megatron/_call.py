@@ -45,8 +45,7 @@ class FusedMethod:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lm, method = self.lm, self.__wrapped__
-        given = dict(zip(inspect.signature(method).parameters, args, strict=False)) if args else {}
-        given |= kwargs
+        given = inspect.signature(method).bind_partial(*args).arguments | kwargs
         wants_loss = given.get("labels") is not None and all(given.get(n) is None for n in _WANT_LOGITS)
         nested = isinstance(getattr(lm.compute_language_model_loss, "__self__", None), _Call)
         if nested or not (self.defer or wants_loss and PATCH_OPTIONS in vars(lm)) or has_value_head(lm):
@@ -66,11 +65,17 @@ class FusedMethod:
 def to_deferred(lm: Any, logits: Tensor | LazyLogits) -> DeferredLogits:
     """The stand-in for [b, s, V/tp] logits, computed or not."""
     if isinstance(logits, LazyLogits) and logits.batch_first and not logits.computed:
-        return DeferredLogits(logits.inputs, logits.scale, logits.compute)
-    real = _real(logits)
-    group = None if real.shape[-1] == lm.vocab_size else tp_group(lm)
-    inputs = HeadInputs(real.transpose(0, 1), None, group, defaults=vars(lm).get(PATCH_OPTIONS, {}))
-    return DeferredLogits(inputs, 1.0, lambda: real)
+        return DeferredLogits(logits.inputs, logits.scale)
+    real, group = _real(logits), tp_group(lm)
+    width = real.shape[-1]
+    if group.size() > 1 and lm.vocab_size not in (width, width * group.size()):
+        raise ValueError(
+            f"model returned logits {width} wide, neither its vocabulary of {lm.vocab_size} nor one rank's "
+            "share of it; leave them uncut, and pass vocab_size= to drop the padding"
+        )
+    split = None if width == lm.vocab_size else group
+    options = vars(lm).get(PATCH_OPTIONS, {})
+    return DeferredLogits(HeadInputs(real.transpose(0, 1), None, split, defaults=options))
 
 
 def _real(logits: Tensor | LazyLogits) -> Tensor:
@@ -108,7 +113,9 @@ class _Call:
             group if group.size() > 1 else None,
             bias=None if layer.skip_bias_add else layer.bias,
             sequence_parallel=layer.sequence_parallel and group.size() > 1,
-            reduce_hidden_grad=not layer.disable_grad_reduce,
+            reduce_hidden_grad=layer.sequence_parallel
+            or layer.allreduce_dgrad
+            or not layer.disable_grad_reduce,
             into_main_grad=layer.gradient_accumulation_fusion,
             defaults=self.options,
         )

@@ -1,8 +1,6 @@
 """One call of the output layer, kept as its inputs, and how to hand those to the op as Megatron would."""
 
-import dataclasses
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,10 +27,6 @@ class HeadInputs:
         s *= self.group.size() if self.sequence_parallel else 1
         return s, b, width if self.weight is None else len(self.weight)
 
-    def rows(self, s: slice, b: slice) -> "HeadInputs":
-        whole = self._gathered if self.sequence_parallel else self
-        return dataclasses.replace(whole, hidden=whole.hidden[s, b])
-
     def arguments(self, scale: float, options: dict[str, Any]) -> dict[str, Any]:
         """The op's keywords for `scale` times these logits."""
         for name in ("bias", "group", "sequence_parallel"):
@@ -47,14 +41,6 @@ class HeadInputs:
             "sequence_parallel": self.sequence_parallel,
             "logit_scale": scale * options.get("logit_scale", 1.0),
         }
-
-    @cached_property
-    def _gathered(self) -> "HeadInputs":
-        from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-
-        # The gather's backward is the reduce-scatter, so the op must leave dH partial.
-        hidden = gather_from_sequence_parallel_region(self.hidden, group=self.group)
-        return dataclasses.replace(self, hidden=hidden, sequence_parallel=False, reduce_hidden_grad=False)
 
     def _wired_weight(self) -> WiredWeight:
         if self.into_main_grad and hasattr(self.weight, "main_grad"):

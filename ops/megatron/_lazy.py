@@ -5,6 +5,7 @@ layer, so a subclass that changes the logits gets the right result, and hidden s
 """
 
 import copy
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -33,15 +34,12 @@ class LazyLogits:
         self.predictions: Tensor | None = None  # [s, b], left by an MTP head's loss for its metric
         self._grad_enabled = torch.is_grad_enabled()
         self._run_layer = self._compute = cache(run_layer)
+        self._derived: list[weakref.ref] = []  # every `_compute` that stems from this call of the layer
 
     @property
     def computed(self) -> bool:
         """Whether the real logits exist; they may have been changed in place since."""
         return self._run_layer.cache_info().currsize > 0
-
-    def compute(self) -> Tensor:
-        with torch.set_grad_enabled(self._grad_enabled):
-            return self._compute()
 
     @property
     def shape(self) -> torch.Size:
@@ -102,6 +100,7 @@ class LazyLogits:
             return step(self._use())
         result = copy.copy(self)
         vars(result).update(changes, predictions=None, _compute=cache(lambda: step(self._compute())))
+        self._derived.append(weakref.ref(result._compute))
         return result
 
     def _use(self) -> Tensor:
@@ -112,7 +111,11 @@ class LazyLogits:
                 "give them a gradient; pass logits.clone() there, or leave this model unpatched"
             )
         self.warn()
-        return self.compute()
+        with torch.set_grad_enabled(self._grad_enabled):
+            for reference in self._derived:  # now, before the caller can change their source in place
+                if compute := reference():
+                    compute()
+            return self._compute()
 
 
 def _on_real_logits(name: str) -> Callable[..., Any]:

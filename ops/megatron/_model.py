@@ -61,8 +61,7 @@ def why_unfused(lm: Any) -> str | None:
     ):
         return f"the output layer is a {type(head).__name__}, which computes its own logits"
     # Up to 0.15 the layer itself keeps one of Megatron's functions in _forward_impl.
-    implementation = getattr(vars(head).get("_forward_impl"), "__module__", "megatron.")
-    if _overridden(head, "forward") or not implementation.startswith("megatron."):
+    if _overridden(head, "forward") or _is_foreign(vars(head).get("_forward_impl")):
         return "the output layer's forward has been replaced"
     if head._forward_hooks or head._backward_hooks or head._backward_pre_hooks:
         return "the output layer has hooks that see its logits or their gradient"
@@ -87,6 +86,9 @@ def why_own_loss(lm: Any) -> str | None:
     name = "compute_language_model_loss"
     if getattr(type(lm), name) is not getattr(LanguageModule, name) or _overridden(lm, name):
         return f"the model has its own {name}"
+    function = getattr(lm, "vocab_parallel_cross_entropy", None)  # what that method calls in 0.21
+    if _is_foreign(function) or getattr(function, "keywords", {}).get("label_smoothing"):
+        return "the model has its own vocab_parallel_cross_entropy"
     return None
 
 
@@ -101,6 +103,11 @@ def warn_unfused(lm: nn.Module, reason: str) -> None:
 def _overridden(module: nn.Module, name: str) -> bool:
     method = getattr(module, name)
     return getattr(method, "__func__", None) is not getattr(type(module), name)
+
+
+def _is_foreign(function: Any) -> bool:
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return function is not None and not module.startswith("megatron.")
 
 
 def _logits_observed() -> bool:

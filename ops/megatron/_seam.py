@@ -6,16 +6,9 @@
         out = output.logprobs(labels, temperature=t, mask=m, entropy=True)   # LogProbs in [b, s]
 
 `DeferredLogits` takes the place of the [b, s, V/tp] logits, in a tuple too. It is no tensor, so Float16Module
-leaves it alone and any arithmetic on it raises. Use it inside the block or after it, as often as you like,
-until the weights next change:
-
-- `.logprobs(labels, **options)` and `.token_loss(labels, loss_fn, *per_token, **options)` take the op's
-  options, less `bias`, `group` and `sequence_parallel`. Tensors are [b, s] or [b, s, K], laid out like this
-  rank's rows: shifted, packed and CP-split already, whole across TP. Every TP rank must make the same calls.
-- `[b0:b1, s0:s1]` and `.narrow` give the stand-in for those rows. Each call pays for a dW of its own, so
-  score once and slice the result where you can.
-- `.materialize()` gives the real logits, for a loss that needs them after all.
-- `.shape`, `.size()`, `.ndim` and `.device`.
+leaves it alone and any arithmetic on it raises. Score it inside the block or after it, until the weights next
+change. Tensors are [b, s] or [b, s, K], laid out like this rank's rows: shifted, packed and CP-split already,
+whole across TP. Every TP rank must make the same calls.
 
 The seam sees to TP, SP, muP, tied weights and `main_grad`. A head that is not plain runs for real, warns
 once, and comes back in the same stand-in. Labels given to the model itself only feed its MTP heads, which
