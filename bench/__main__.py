@@ -96,7 +96,7 @@ def _check(args: argparse.Namespace) -> None:
         if args.plot.suffix not in (".png", ".svg", ".pdf"):
             raise ValueError(f"--plot got {args.plot}; give a name that ends in .png, .svg or .pdf")
         if find_spec("matplotlib") is None:
-            raise ValueError("--plot needs matplotlib; pip install 'logitless[bench]'")
+            raise ValueError("--plot needs matplotlib; pip install matplotlib")
         if not args.load and "sweep" not in args.cases:
             raise ValueError(f"--plot draws the sweep, and --cases got {','.join(args.cases)}; add sweep")
 

@@ -168,7 +168,7 @@ def _multiply(
                 acc,
                 is_async=True,
             )
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
+            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0 if TILES.lag < 0 else 1, [acc]))
             mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=step > 0)
             if HALF == 0 and TILES.lag > 0:
                 mbarrier.arrive(ring.go, pred=turn == TILES.lag)

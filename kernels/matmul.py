@@ -37,13 +37,13 @@ def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
 
 
 def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x in `dtype`, laid out as TMA needs it; a copy only if it is not."""
+    """x in `dtype`, aligned for TMA and for wide loads; a copy only if it is not."""
     stride = x.stride(0)
     if (
         x.dtype == dtype
         and x.stride(1) == 1
         and stride >= x.shape[1]
-        and (x.data_ptr() | stride * x.itemsize) % 16 == 0
+        and (x.data_ptr() | stride) % 16 == 0
     ):
         return x
     return empty_operand(x, *x.shape, dtype).copy_(x)
@@ -86,6 +86,8 @@ def matmul(
     if tiles.persistent and not share_device:
         blocks = min(blocks, target_of(a.device).processors)
 
+    if out is not None and tiles.parts == 1:
+        tiles = tiles._replace(stages=3)
     module: Any = portable
     launch = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if tiles.warp_specialized:

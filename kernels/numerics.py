@@ -13,9 +13,18 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
+def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """The tensor cores would truncate, which shrinks every logit."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED:  # which multiplies bf16 as if it were integers
         a, b = a.to(tl.float32), b.to(tl.float32)
+    if PRECISION == "tf32":
+        a, b = _round_to_tf32(a), _round_to_tf32(b)
     return tl.dot(a, b, acc, input_precision=PRECISION)
 
 

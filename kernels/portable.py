@@ -36,7 +36,7 @@ def operands(
 @triton.jit
 def _pointers(
     x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> Any:
+) -> tl.tuple:
     rows, columns = tl.arange(0, ROWS)[:, None] + row, tl.arange(0, COLUMNS)[None, :] + column
     return x[0] + rows.to(tl.int64) * x[3] + columns, (rows < x[1]) & (columns < x[2])
 

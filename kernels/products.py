@@ -26,6 +26,7 @@ class Output(NamedTuple):
     scale: Any
     unscale: Any  # undoes the factor that kept an fp16 slab in range
     width: Any
+    token: Any = None  # the output row of each row of the product; None if they are the same
 
 
 @triton.jit
@@ -44,37 +45,24 @@ def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, rea
         tl.store(output.write_to + at, narrow(x, output.write_to.dtype.element_ty), mask=inside)
 
 
-class _Arguments(NamedTuple):
-    output: Output
-    token: Any  # the output row of each row of the product; None if they are the same
+@triton.jit
+def _output_rows(output: Output, rows: tl.tensor) -> tl.tensor:
+    return rows if output.token is None else tl.load(output.token + rows)
 
 
 @triton.jit
-def _output_rows(args: _Arguments, rows: tl.tensor) -> tl.tensor:
-    return rows if args.token is None else tl.load(args.token + rows)
-
-
-@triton.jit
-def _emit_tile(args: _Arguments, output_rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
-    _emit(args.output, x, output_rows, tile.columns, tile.rows < tile.m)
+def _emit_tile(output: Output, output_rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    _emit(output, x, output_rows, tile.columns, tile.rows < tile.m)
     return x
 
 
 def hidden_grad(slab: Tensor, weight: Tensor, rows: Rows, output: Output, tiles: Tiles) -> None:
-    matmul(
-        HIDDEN_GRAD,
-        slab,
-        weight,
-        rows,
-        Epilogue(_output_rows, _emit_tile, _Arguments(output, rows.token)),
-        tiles,
-    )
+    epilogue = Epilogue(_output_rows, _emit_tile, output._replace(token=rows.token))
+    matmul(HIDDEN_GRAD, slab, weight, rows, epilogue, tiles)
 
 
-def weight_grad(
-    slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool
-) -> None:
-    epilogue = Epilogue(_output_rows, _emit_tile, _Arguments(output, None))
+def weight_grad(slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool) -> None:
+    epilogue = Epilogue(_output_rows, _emit_tile, output)
     matmul(WEIGHT_GRAD, slab, hidden, rows, epilogue, tiles, share_device=share_device)
 
 

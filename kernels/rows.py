@@ -49,7 +49,7 @@ def _select(
     padding = count + tl.arange(0, _ROW_MULTIPLE)
     in_last_tile = padding < tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE
     tl.store(rows.label + padding, -1, mask=in_last_tile)
-    tl.store(rows.rate + padding, 1.0, mask=in_last_tile)
+    tl.store(rows.rate + padding, 0.0, mask=in_last_tile)
     tl.store(rows.count, count)
     tl.store(rows.count + 1, 1 - tl.max(bad, 0))
 

@@ -44,7 +44,7 @@ class _Arguments(NamedTuple):
 
 
 @triton.jit
-def _load_rows(args: _Arguments, rows: tl.tensor) -> Any:
+def _load_rows(args: _Arguments, rows: tl.tensor) -> tl.tuple:
     return tl.load(args.label + rows), tl.load(args.rate + rows)
 
 

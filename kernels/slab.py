@@ -32,7 +32,7 @@ class _Arguments(NamedTuple):
 
 
 @triton.jit
-def _load_rows(args: _Arguments, rows: tl.tensor) -> Any:
+def _load_rows(args: _Arguments, rows: tl.tensor) -> tl.tuple:
     c = args.coefficients
     a = tl.load(c.a + rows)
     return (
@@ -49,7 +49,8 @@ def _gradient(args: _Arguments, per_row: tl.tuple, x: tl.tensor, exponent: tl.te
     if args.coefficients.b is None:
         dx = tl.exp2(exponent) * a[:, None]
     else:
-        dx = tl.exp2(exponent) * (a[:, None] + b[:, None] * tl.maximum(exponent, MIN_EXPONENT))
+        exponent = tl.maximum(exponent, MIN_EXPONENT)
+        dx = (a[:, None] + b[:, None] * exponent) * tl.exp2(exponent)
     if args.transform.softcap is not None:
         dx *= softcap_slope(x, args.transform.softcap)
     return dx

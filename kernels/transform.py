@@ -18,6 +18,12 @@ class Transform(NamedTuple):
 
 
 @triton.jit
+def _rounded_product(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """A plain product could fuse with backward's x − M, and give other bits there than in forward."""
+    return tl.fma(x, factor, 0.0)
+
+
+@triton.jit
 def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Transform) -> tl.tensor:
     """`columns` and `real` (whether the column exists) broadcast against x."""
     if transform.softcap is not None:
@@ -27,9 +33,9 @@ def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Tran
     if transform.round_like is not None:
         x = narrow(x, transform.round_like.dtype.element_ty).to(tl.float32)
     if transform.scale is not None:
-        x *= transform.scale
+        x = _rounded_product(x, transform.scale)
     if transform.softcap is not None:
-        x = transform.softcap * tanh(x * (1 / transform.softcap))
+        x = _rounded_product(tanh(x * (1 / transform.softcap)), transform.softcap)
     elif transform.bias is not None:
         x = tl.where(x < ABSENT, ABSENT, x)
     return x

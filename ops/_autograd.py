@@ -23,8 +23,7 @@ def score(inputs: Inputs, options: Options, wiring: WiredWeight) -> tuple[Differ
     if needs_grad(inputs):
         return _split(_Score.apply(*inputs, options, wiring))
     scores, _ = forward(gather_hidden(inputs, options), options)
-    statistics = Statistics(*scores.statistics)
-    return Differentiable(statistics.log_probs, statistics.entropy, statistics.log_sum, scores.picked), scores
+    return _split(outputs_of(scores))
 
 
 def needs_grad(inputs: Inputs) -> bool:
@@ -38,7 +37,7 @@ def refuse_double_backward() -> None:
 
 def outputs_of(scores: Scores) -> tuple[Any, ...]:
     """The fields of Differentiable, then the rest of Scores. Copies, so that callers may change them in place."""
-    stats = Statistics(*scores.statistics)
+    stats = Statistics(*scores.statistics.unbind())
     copies = stats.log_probs.clone(), stats.entropy.clone(), stats.log_sum.clone()
     return *copies, scores.picked, scores.statistics, scores.top_logits, scores.top_ids
 

@@ -27,7 +27,7 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Score
         return empty_scores(inputs, options), None
     backend = get_backend(options)
     summary, kept = backend.summarize(inputs, options, keep)
-    ranks = gather_summaries(summary, options.group)
+    ranks = gather_summaries(summary, inputs.shard_rows, options.group)
 
     # One rank owns each id and the others hold 0, so this sum is exact.
     picked = None if ranks.picked is None else ranks.picked.sum(0)

@@ -25,7 +25,8 @@ def logit_grad(
     log_p = stats.log_probs.clamp(min=MIN_EXPONENT)
     values = (log_p.exp() * (flat - e * log_p) - g * log_p.expm1()) * inv_temperature
     ids, logits = labels, stats.label_logit
-    has_grad = (g != 0) | (e != 0) | (r != 0)
+    # A clipped loss gives a NaN token no gradient, but the trainer's overflow check must still see it.
+    has_grad = (g != 0) | (e != 0) | (r != 0) | stats.log_probs.isnan()
     if inputs.ids is not None and picked is not None and upstream.picked is not None:
         log_p = ((picked - stats.maximum) * inv_temperature - stats.log_sum).clamp(MIN_EXPONENT, 0)
         values = torch.cat([values, log_p.exp() * (flat - g - e * log_p) * inv_temperature], 1)

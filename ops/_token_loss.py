@@ -156,6 +156,8 @@ class _OnePass(torch.autograd.Function):
         results: list[LogProbs],
     ) -> Tensor:
         options, inputs = call.options, gather_hidden(call.inputs, call.options)
+        if options.fused:  # under autocast, once and not for every chunk
+            inputs = inputs._replace(weight=weight.to(options.dtype))
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         new = inputs.inv_temperature.new_zeros
         d_hidden = new(inputs.hidden.shape) if needs_hidden else None
@@ -179,7 +181,7 @@ class _OnePass(torch.autograd.Function):
             results.append(map_fields(Tensor.detach, result))
             slab = next(slabs(upstream, scores.statistics, scores.picked, chunk, options, kept), None)
             if slab is not None and d_hidden is not None:
-                slab.hidden_grad(Sink(d_hidden[rows], add=True))
+                slab.hidden_grad(Sink(d_hidden[rows]))
             if slab is not None and d_bias is not None:
                 d_bias[: options.real_rows] += slab.bias_grad()
 

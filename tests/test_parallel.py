@@ -174,6 +174,14 @@ def test_labels_at_the_edges_of_shards(backend):
             linear_logprobs(hidden[:1], weight[:64], ints(label), group=dist.group.WORLD, backend=backend)
 
 
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device assertion ends the process")
+@on_ranks(2)
+def test_unequal_shards_are_refused(backend):
+    hidden, weight, labels = make((3,), v=21)
+    with pytest.raises(RuntimeError, match="different numbers of rows"):
+        linear_logprobs(hidden, weight.chunk(2)[dist.get_rank()], labels % 20, group=dist.group.WORLD, backend=backend)
+
+
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @on_ranks(2)
 def test_collectives_are_few_and_overlap_with_the_weight_gradient(backend, sequence_parallel):
