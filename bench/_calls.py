@@ -70,6 +70,7 @@ def _one_pass(batch: Batch, place: Place) -> Results:
 
 def _weighted(chunk: logitless.LogProbs, g: Tensor, e: Tensor) -> Tensor:
     """The loss whose upstream gradients are those of the other backward cases."""
+    assert chunk.entropy is not None
     return g * chunk.log_probs + e * chunk.entropy
 
 

@@ -46,7 +46,7 @@ def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
         and (x.data_ptr() | stride) % 16 == 0
     ):
         return x
-    return empty_operand(x, *x.shape, dtype).copy_(x)
+    return empty_operand(x, x.shape[0], x.shape[1], dtype).copy_(x)
 
 
 def pack(hidden: Tensor, rows: Rows, tiles: Tiles, first: int = 0, buffer: Tensor | None = None) -> Packed:
@@ -97,7 +97,7 @@ def matmul(
     operands = module.operands(a, b, unpacked, out, form, tiles)
     module.tile_matmul[(blocks,)](
         *operands,
-        rows.count,
+        rows.live_count,
         first,
         tokens,
         m,

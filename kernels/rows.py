@@ -14,7 +14,7 @@ _ROW_MULTIPLE = tl.constexpr(ROW_MULTIPLE)
 
 
 class Rows(NamedTuple):
-    count: Tensor  # [2] int32: the live tokens, and whether all their labels are in the vocabulary
+    live_count: Tensor  # [2] int32: that count, and whether all their labels are in the vocabulary
     token: Tensor  # [slots] int32: the token in each slot
     slot: Tensor  # [slots] int32: each live token's slot
     label: Tensor  # [slots] int32, counted from this rank's first row
@@ -50,8 +50,8 @@ def _select(
     in_last_tile = padding < tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE
     tl.store(rows.label + padding, -1, mask=in_last_tile)
     tl.store(rows.rate + padding, 0.0, mask=in_last_tile)
-    tl.store(rows.count, count)
-    tl.store(rows.count + 1, 1 - tl.max(bad, 0))
+    tl.store(rows.live_count, count)
+    tl.store(rows.live_count + 1, 1 - tl.max(bad, 0))
 
 
 def select_rows(
@@ -89,7 +89,7 @@ def _gather(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    count = tl.load(rows.count)
+    count = tl.load(rows.live_count)
     start = tl.program_id(0) * BLOCK_ROWS
     if (count != in_place_count) & (first + start < tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE):
         row = start + tl.arange(0, BLOCK_ROWS)

@@ -92,7 +92,7 @@ def _from_kept(
     # In place, and rows without gradient drop out. A row only ever moves up, and one block walks down its strip.
     first = tl.program_id(0) * BLOCK_COLUMNS
     columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    count = tl.load(rows.count)
+    count = tl.load(rows.live_count)
     for start in tl.range(0, tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE, BLOCK_ROWS):
         slot = start + tl.arange(0, BLOCK_ROWS)
         live = slot < count
@@ -146,7 +146,7 @@ def _pin(
 ) -> None:
     pin = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     slot = pin // width
-    live = slot < tl.load(rows.count)
+    live = slot < tl.load(rows.live_count)
     at = tl.load(rows.token + slot, mask=live, other=0).to(tl.int64) * width + pin % width
     column = tl.load(ids + at, mask=live, other=-1) - first_id
     inside = (column >= 0) & (column < columns)

@@ -68,7 +68,7 @@ def _merge_tiles(
     stride: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    count = tl.load(rows.count) - first
+    count = tl.load(rows.live_count) - first
     if tl.program_id(0) * BLOCK < count:
         row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         live = row < count

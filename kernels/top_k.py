@@ -61,7 +61,7 @@ def _select(
     WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    if first + row < tl.load(rows.count):
+    if first + row < tl.load(rows.live_count):
         out = tl.load(rows.token + first + row).to(tl.int64) * k
         tiles, last_tile = tl.arange(0, TILES), (columns - 1) // WIDTH
         # Each tile's best logit that has not been taken yet.

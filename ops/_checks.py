@@ -35,7 +35,7 @@ def check_tensor(
 def check_positive(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not (value > 0 and value < math.inf):
+    if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be finite and greater than 0, got {value}")
 
 

@@ -62,7 +62,7 @@ def summarize(inputs: Inputs, options: Options, keep: bool) -> tuple[Summary, Ke
             top = new(shape).fill_(-torch.inf), new(shape, dtype=torch.int32).zero_()
         if options.dense:
             rows = _select(inputs.labels, inputs, options)
-            check_on_device(rows.count[1], BAD_LABEL)
+            check_on_device(rows.live_count[1], BAD_LABEL)
             if options.real_rows:
                 flags = {"entropy": options.entropy, "sum_p_squared": options.sum_p_squared, "keep": keep}
                 partial, kept = scan(hidden, weight, rows, transform, tiles, top=top, **flags)
@@ -150,7 +150,7 @@ def _fit_fp16(grad: LogitGrad) -> tuple[LogitGrad, Tensor]:
 
 
 def _by_slot(grad: LogitGrad, rows: Rows) -> Coefficients:
-    live = torch.arange(rows.token.shape[0], device=rows.token.device) < rows.count[0]
+    live = torch.arange(rows.token.shape[0], device=rows.token.device) < rows.live_count[0]
     token = torch.where(live, rows.token, 0)
     stacked = torch.stack([x for x in (grad.maximum, grad.a, grad.b) if x is not None])
     maximum, a, *b = torch.where(live, stacked[:, token], 0)

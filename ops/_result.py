@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,7 +35,8 @@ class LogProbs:
 def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
     """Applies `function` to each field that is set, taken from all the results at once."""
     columns = [[getattr(result, field.name) for result in results] for field in fields(results[0])]
-    return LogProbs(*cast(list, [None if column[0] is None else function(*column) for column in columns]))
+    values: list[Any] = [None if column[0] is None else function(*column) for column in columns]
+    return LogProbs(*values)
 
 
 def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:
