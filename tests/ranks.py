@@ -6,6 +6,7 @@ behind in its process (patches, process groups) is still there for the next one.
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -20,7 +21,8 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT_S = float(os.environ.get("RANKS_TIMEOUT_S", 300))
-_SLOW_IMPORTS = ("torch", "torch._dynamo", "megatron.core")
+PRELOAD = []  # slow imports that only the ranks need; extend it at collection time
+_SLOW_IMPORTS = ("torch", "torch._dynamo", "pytest", "triton", "megatron.core", "megatron.core.models.gpt")
 _pools = {}
 
 
@@ -48,7 +50,7 @@ class _Pool:
     def __init__(self, world_size):
         # Forking after the imports is far quicker, but an import may have touched CUDA.
         context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload([name for name in _SLOW_IMPORTS if name in sys.modules])
+        context.set_forkserver_preload([name for name in _SLOW_IMPORTS if name in sys.modules] + PRELOAD)
         self.folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self.pipes, self.processes = [], []
         for rank in range(world_size):
@@ -94,6 +96,7 @@ class _Pool:
 
 def _serve(rank, world_size, folder, pipe):
     os.setpgid(0, 0)
+    gc.freeze()  # or every full collection walks, and so copies, all that was imported
     _start_process_group(rank, world_size, folder)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -49,7 +49,8 @@ CASES = {
     "tp bias": ({"tp": 2}, {"prepare": add_bias}),
     "tp disable_grad_reduce": ({"tp": 2}, {"prepare": keep_hidden_grad_partial}),
     "tp sp disable_grad_reduce": ({"tp": 2}, {"prepare": keep_hidden_grad_partial, **SP}),
-    "tp cross_entropy_loss_fusion": ({"tp": 2}, {"cross_entropy_loss_fusion": True}),
+    # Older versions round this loss's gradient to bf16, whatever the model's dtype.
+    "tp cross_entropy_loss_fusion": ({"tp": 2}, {"cross_entropy_loss_fusion": True, **BF16}),
     "tp sp": ({"tp": 2}, SP),
     "tp sp packed tied": ({"tp": 2}, {"packed": True, "tied": True, **SP}),
     "tp sp bf16": ({"tp": 2, "interpret": True}, SP | BF16),

@@ -72,6 +72,10 @@ def forward_hook(model):
     model.output_layer.register_forward_hook(lambda layer, args, output: (output[0].sin(), None))
 
 
+def backward_hook(model):
+    model.output_layer.register_full_backward_hook(lambda layer, grads, _: (3 * grads[0],))
+
+
 def weight_subclass(model):
     model.output_layer.weight = Subclassed(model.output_layer.weight.detach())
 
@@ -129,6 +133,7 @@ def compare(mode, reason, prepare=None, change=None, **config):
         (capped_layer, "is a CappedLayer", 1, checks.MODES[:2]),
         (replaced_forward, "has been replaced", 1, checks.MODES[:2]),
         (forward_hook, "hooks", 1, checks.MODES[:2]),
+        (backward_hook, "hooks", 1, ["logprobs"]),  # Megatron's own loss cannot run under this hook
         (weight_subclass, "is a Subclassed", 1, checks.MODES[:2]),
         (fsdp_weight, "sharded beyond", 1, checks.MODES[:2]),
         (lora, "is a LoRA", 2, checks.MODES),
@@ -190,6 +195,19 @@ def scaled_logits(mode):
 @pytest.mark.parametrize("mode", checks.MODES)
 def test_a_constant_multiplier_stays_fused(mode):
     checks.on_ranks(scaled_logits, mode)
+
+
+def two_multipliers():
+    model, batch = models.build_gpt(cls=ChangesLogits), checks.make_batch()
+    model.change = lambda logits: logits * 0.3
+    expected = checks.stock_logprobs(model(*batch.args) * 2, batch).log_probs
+    options = {"temperature": batch.temperature, "mask": batch.mask, "logit_scale": 2.0}
+    out = forward_logprobs(model, *batch.args, labels=batch.labels, **options)
+    checks.assert_same({"log_probs": out.log_probs}, {"log_probs": expected})
+
+
+def test_logit_scale_comes_on_top_of_the_models_multiplier():
+    checks.on_ranks(two_multipliers)
 
 
 class Doubled(torch.autograd.Function):

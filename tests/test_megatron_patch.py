@@ -97,6 +97,23 @@ def calls_that_want_logits_get_them():
     assert all(map(torch.equal, outputs(), before))
 
 
+def an_output_processor_gets_the_real_layer():
+    model, batch = models.build_gpt(), checks.make_batch()
+
+    def processor(hidden_states, output_layer, **_):
+        return type(output_layer(hidden_states)[0])
+
+    patch(model)
+    assert model(*batch.args, labels=batch.labels, output_processor=processor) is torch.Tensor
+
+
+@pytest.mark.skipif(
+    "output_processor" not in inspect.signature(GPTModel.forward).parameters, reason="came with 0.18"
+)
+def test_an_output_processor_gets_the_real_layer():
+    checks.on_ranks(an_output_processor_gets_the_real_layer)
+
+
 def labels_by_position_and_negative_labels():
     model, batch = models.build_gpt(), checks.make_batch()
     expected = model(*batch.args, labels=batch.labels) * batch.mask

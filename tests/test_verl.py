@@ -26,6 +26,9 @@ if _version("megatron-core") >= (0, 20) and VERL <= (0, 9):
     pytest.skip("verl cannot import megatron-core 0.20 or later; install 0.19", allow_module_level=True)
 
 from megatron_checks import on_ranks  # noqa: E402
+from ranks import PRELOAD  # noqa: E402
+
+PRELOAD += ["verl.workers.engine.megatron.transformer_impl", "verl.workers.utils.losses"]
 
 from_0_8 = pytest.mark.skipif(VERL < (0, 8), reason="verl itself cannot run this before 0.8")
 from_0_9 = pytest.mark.skipif(VERL < (0, 9), reason="verl itself cannot run this before 0.9")

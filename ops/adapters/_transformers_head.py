@@ -6,8 +6,8 @@ if that record is the very transform that they were computed with.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from logitless import LogProbs
+from logitless.megatron._replaced import replaced
 
 _CASTS = {"float", "to", "contiguous", "clone"}
 _PRODUCTS = {"mul", "__mul__", "__rmul__"}
@@ -61,22 +62,15 @@ class HeadCall(TorchFunctionMode):
         self.result: LogProbs | None = None
         self.obstacle: str | None = None  # the first use of the logits that the op cannot reproduce
 
-    @contextmanager
-    def watching(self, head: nn.Module) -> Iterator[None]:
-        forward, shadowed = head.forward, "forward" in vars(head)
+    def watching(self, head: nn.Module) -> AbstractContextManager[None]:
+        forward = head.forward
 
         @torch.compiler.disable
         def watched(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return forward(*args, **kwargs)
 
-        head.forward = watched
-        try:
-            yield
-        finally:
-            del head.forward
-            if shadowed:
-                head.forward = forward
+        return replaced(head, "forward", watched)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A quantized layer calls linear inside its own autograd Function, where gradients are off.

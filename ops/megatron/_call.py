@@ -5,8 +5,8 @@ The layer is still called as a module, so DDP's hooks fire and its parameters ar
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,22 +17,11 @@ from ._deferred import DeferredLogits
 from ._head import HeadInputs
 from ._lazy import LazyLogits
 from ._model import has_value_head, tp_group, warn_unfused, why_own_loss, why_unfused
+from ._replaced import replaced
 
 PATCH_OPTIONS = "_logitless_options"  # the attribute that marks a model as patched
 _WANT_LOGITS = ("inference_context", "inference_params", "output_processor")
 _LOGITS_USED = "code between its output layer and its loss reads or changes them"
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(before)
 
 
 class FusedMethod:

@@ -18,24 +18,24 @@ class DeferredLogits:
         self._inputs, self._scale = inputs, scale
         self.device = inputs.hidden.device  # Megatron's schedules ask a step's output for it
 
-    def logprobs(self, labels: Tensor, **options: Any) -> LogProbs:
+    def logprobs(self, labels: Tensor | None, **options: Any) -> LogProbs:
         """`linear_logprobs` of these logits, with every per-token tensor in and out as [b, s, ...]."""
         return _batch_first(linear_logprobs(**self._arguments(labels, options)))
 
     def token_loss(
-        self, labels: Tensor, loss_fn: Callable[..., Tensor], *per_token: Tensor, **options: Any
+        self, labels: Tensor | None, loss_fn: Callable[..., Tensor], *per_token: Tensor, **options: Any
     ) -> tuple[Tensor, LogProbs]:
         """`linear_token_loss` of these logits, with every per-token tensor in and out as [b, s, ...]."""
         arguments = self._arguments(labels, options)
-        first = [arguments.pop(name) for name in ("hidden", "weight", "labels")]
+        hidden, weight, rows = (arguments.pop(name) for name in ("hidden", "weight", "labels"))
         rest = [self._rows_first(f"per_token[{i}]", x, broadcasts=True) for i, x in enumerate(per_token)]
-        loss, out = linear_token_loss(*first, loss_fn, *rest, **arguments)
+        loss, out = linear_token_loss(hidden, weight, rows, loss_fn, *rest, **arguments)
         return loss, _batch_first(out)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f".{name} needs real logits, and logitless returned a stand-in for them")
 
-    def _arguments(self, labels: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, labels: Tensor | None, options: dict[str, Any]) -> dict[str, Any]:
         arguments = self._inputs.arguments(self._scale, options)
         arguments["labels"] = self._rows_first("labels", labels, ndim=2)
         for name in ("temperature", "mask"):

@@ -62,5 +62,5 @@ def _patch_chunk(lm: Any, options: dict[str, Any]) -> PatchReport:
 
 
 def _language_models(model: nn.Module | Sequence[nn.Module]) -> list[Any]:
-    chunks = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
+    chunks: Any = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
     return [language_model(chunk) for chunk in chunks]
