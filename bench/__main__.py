@@ -116,14 +116,10 @@ def _measure(args: argparse.Namespace, command: str) -> Run | None:
     place = Place.find()
     if not place.on_gpu and not shapes and not place.rank:
         print("No GPU found: running a small shape on the CPU.", file=sys.stderr)
-    stages = plan(
-        shapes or (SHAPES if place.on_gpu else [CPU_SHAPE]), args.cases, args.contenders, args.rounds
-    )
+    stages = plan(shapes or (SHAPES if place.on_gpu else [CPU_SHAPE]), args.cases, args.contenders, args.rounds)
     cells = [cell for stage in stages for heat in stage for cell in heat.cells]
     if not cells:
-        raise ValueError(
-            f"--cases got {','.join(args.cases)}, which only logitless runs; add it to --contenders"
-        )
+        raise ValueError(f"--cases got {','.join(args.cases)}, which only logitless runs; add it to --contenders")
     peers = {name: peer for name, peer in PEERS.items() if any(cell.contender == name for cell in cells)}
     packages = [
         "logitless",

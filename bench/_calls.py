@@ -54,9 +54,7 @@ def _floor(case: Case, batch: Batch) -> Results:
 
 
 def _two_pass(batch: Batch, place: Place) -> Results:
-    out = logitless.linear_logprobs(
-        batch.hidden, batch.weight, batch.labels, group=place.group, **batch.options
-    )
+    out = logitless.linear_logprobs(batch.hidden, batch.weight, batch.labels, group=place.group, **batch.options)
     return _named(out) | _gradients(batch, out.log_probs, out.entropy)
 
 

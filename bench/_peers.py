@@ -50,9 +50,7 @@ def _megatron_group(place: Place) -> dist.ProcessGroup:
     from megatron.core import parallel_state
 
     if not dist.is_initialized():
-        dist.init_process_group(
-            "nccl" if place.on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1
-        )
+        dist.init_process_group("nccl" if place.on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     if not parallel_state.model_parallel_is_initialized():
         parallel_state.initialize_model_parallel(place.ranks, create_gloo_process_groups=False)
     group = parallel_state.get_tensor_model_parallel_group()
@@ -99,9 +97,7 @@ def _verl_unfused(place: Place) -> Score:
 def _verl_fused(place: Place) -> Score:
     from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
 
-    return lambda hidden, weight, labels: linear_cross_entropy(
-        hidden, weight, labels, 1.0, "none", place.group
-    )
+    return lambda hidden, weight, labels: linear_cross_entropy(hidden, weight, labels, 1.0, "none", place.group)
 
 
 def _liger(place: Place) -> Score:

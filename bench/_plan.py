@@ -27,9 +27,7 @@ class Heat:
         return next((cell for cell in self.cells if cell.contender == FLOOR), None)
 
 
-def plan(
-    shapes: Sequence[Shape], cases: Sequence[str], contenders: Sequence[str], rounds: int
-) -> list[list[Heat]]:
+def plan(shapes: Sequence[Shape], cases: Sequence[str], contenders: Sequence[str], rounds: int) -> list[list[Heat]]:
     """Stages of heats. A stage compiles everything that it needs before it times anything."""
     first, peers = shapes[0], [name for name in contenders if name != OURS]
 

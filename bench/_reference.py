@@ -26,8 +26,7 @@ class Reference:
         """The sampled results, on the CPU. Without `entropy`, gradients are those of log-probs alone."""
         tokens = batch.sample("log_probs")
         options: dict[str, Any] = {
-            name: value[tokens] if isinstance(value, Tensor) else value
-            for name, value in batch.options.items()
+            name: value[tokens] if isinstance(value, Tensor) else value for name, value in batch.options.items()
         }
         z = self._hidden[tokens].double() @ self._weight.T
         if "temperature" in options:
@@ -45,9 +44,7 @@ class Reference:
             best = self._side_by_side(log_p.topk(options["top_k"]).values)
             answer["top_log_probs"] = best.topk(options["top_k"]).values
         if "support_ids" in options:
-            others = self._at(log_p, options["support_ids"]).masked_fill(
-                options["support_ids"] == labels, -math.inf
-            )
+            others = self._at(log_p, options["support_ids"]).masked_fill(options["support_ids"] == labels, -math.inf)
             answer["log_probs"] = answer["log_probs"] - others.logsumexp(1).logaddexp(answer["log_probs"])
 
         live = batch.options.get("mask", 1)

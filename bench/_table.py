@@ -22,8 +22,7 @@ def _header(run: Run) -> str:
     ranks = f", vocab-parallel over {hardware['ranks']} ranks" if hardware["ranks"] > 1 else ""
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     shapes = "; ".join(
-        f"{shape.name} = {shape.tokens} × {shape.hidden} × {shape.vocab}"
-        + (f" ({shape.model})" if shape.model else "")
+        f"{shape.name} = {shape.tokens} × {shape.hidden} × {shape.vocab}" + (f" ({shape.model})" if shape.model else "")
         for shape in _shapes(cell for cell in run.cells if cell.study == "main")
     )
     lines = [
@@ -109,9 +108,7 @@ def _notes(run: Run) -> list[str]:
         if peer := run.peers.get(name):
             facts = [peer.note, *["holds full logits"] * peer.full_logits]
             facts += ["less work: no entropy"] * (not peer.entropy)
-        troubles = (
-            f"{cell.status} ({cell.detail})" for cell in run.cells if cell.contender == name and cell.detail
-        )
+        troubles = (f"{cell.status} ({cell.detail})" for cell in run.cells if cell.contender == name and cell.detail)
         facts += list(dict.fromkeys(trouble for trouble in troubles if not trouble.startswith("not needed")))
         if facts:
             lines.append(f"- {name}: {'; '.join(facts)}")
@@ -129,9 +126,7 @@ def _every_cell(run: Run) -> str:
             continue
         row += [_number(cell.ms, ".2f"), _number(cell.ratio, ".3f")]
         row += (
-            [f"{cell.flops / cell.ms / 1e9:.3g}", f"{cell.scored_tokens / cell.ms * 1e3:.0f}"]
-            if cell.ms
-            else ["", ""]
+            [f"{cell.flops / cell.ms / 1e9:.3g}", f"{cell.scored_tokens / cell.ms * 1e3:.0f}"] if cell.ms else ["", ""]
         )
         row.append(_number(cell.peak_mib, ".0f"))
         for name in ("log_probs", "entropy", "d_hidden", "d_weight"):
@@ -182,6 +177,5 @@ def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     lines = [head, ["-" * width for width in widths], *rows]
     return "\n".join(
-        "| " + " | ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)) + " |"
-        for line in lines
+        "| " + " | ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)) + " |" for line in lines
     )

@@ -20,9 +20,7 @@ CPU_SHAPE = Shape("demo", 1024, 64, 32768)
 
 
 def with_logitless(batch: Batch, backend: str) -> dict[str, Tensor]:
-    out = logitless.linear_logprobs(
-        batch.hidden, batch.weight, batch.labels, backend=backend, **batch.options
-    )
+    out = logitless.linear_logprobs(batch.hidden, batch.weight, batch.labels, backend=backend, **batch.options)
     return vars(out)
 
 
@@ -74,9 +72,7 @@ def main(shape: Shape | None = None) -> None:
         results, peak = peak_bytes(call, place)
         sample = {key: results[key][batch.sample(key)].cpu() for key in answer}
         error = {key: "not finite" if e is None else f"{e:.1e}" for key, e in errors(sample, answer).items()}
-        print(
-            f"{name:<14}{error['log_probs']:>16}{error['entropy']:>16}{ms:>11.1f} ms{peak / MIB:>12.1f} MiB"
-        )
+        print(f"{name:<14}{error['log_probs']:>16}{error['entropy']:>16}{ms:>11.1f} ms{peak / MIB:>12.1f} MiB")
     print(f"\nErrors are the largest against fp64 over {len(answer['entropy'])} of the tokens.")
 
 

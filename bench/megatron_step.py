@@ -49,9 +49,7 @@ def model_loss(model: Any, inputs: tuple, labels: Tensor) -> Tensor:
 
 
 def one_pass_loss(model: Any, inputs: tuple, labels: Tensor) -> Tensor:
-    return forward_token_loss(
-        model, *inputs, labels=labels, loss_fn=lambda out: -out.log_probs, entropy=False
-    )[0]
+    return forward_token_loss(model, *inputs, labels=labels, loss_fn=lambda out: -out.log_probs, entropy=False)[0]
 
 
 CASES = (
@@ -127,9 +125,7 @@ def measure(case: Case, model: Any, inputs: tuple, labels: Tensor, repeats: int)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="a toy model, to try the script")
     parser.add_argument("--repeats", type=int, default=5, help="timed steps a row, after two to warm up")
     args = parser.parse_args()

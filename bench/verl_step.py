@@ -104,9 +104,7 @@ def build_step(path: str, model: Any, hidden: Tensor, prompt_share: float) -> Ca
 
     actor = ActorConfig(strategy="megatron", rollout_n=1, use_dynamic_bsz=True, entropy_coeff=0.01)
     loss_function = partial(ppo_loss, config=actor)
-    postprocess = partial(
-        engine.postprocess_micro_batch_func, forward_only=False, loss_function=loss_function
-    )
+    postprocess = partial(engine.postprocess_micro_batch_func, forward_only=False, loss_function=loss_function)
     weight = model.module.output_layer.weight
     batch = build_batch(len(hidden), len(weight), prompt_share, fused)
 

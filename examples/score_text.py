@@ -10,9 +10,7 @@ from logitless.adapters.transformers import causal_lm_logprobs
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "text", nargs="?", default="The capital of France is Paris, and that of Italy is Rome."
-    )
+    parser.add_argument("text", nargs="?", default="The capital of France is Paris, and that of Italy is Rome.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--temperature", type=float, default=1.0)
     args = parser.parse_args()

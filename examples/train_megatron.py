@@ -56,9 +56,7 @@ def sample(model: DistributedDataParallel, temperature: torch.Tensor) -> torch.T
     ids = torch.randint(VOCAB, (SAMPLES, PROMPT)).cuda()
     while ids.shape[1] < LENGTH:
         logits = model(*model_inputs(ids), runtime_gather_output=True)[:, -1]
-        chosen = torch.multinomial(
-            (logits / temperature[:, None]).softmax(-1).cpu(), 1
-        )  # one seed on all ranks
+        chosen = torch.multinomial((logits / temperature[:, None]).softmax(-1).cpu(), 1)  # one seed on all ranks
         ids = torch.cat([ids, chosen.cuda()], dim=1)
     return ids
 

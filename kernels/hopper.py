@@ -23,9 +23,7 @@ def _layout(columns: int) -> Any:
     return gl.NVMMASharedLayout(swizzle_byte_width=min(128, 2 * columns), element_bitwidth=16, rank=2)
 
 
-def operands(
-    a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles
-) -> list[Any]:
+def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
     half = tiles.m // 2
     a_block = [tiles.k, half] if form.a_transposed else [half, tiles.k]
     b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
@@ -144,14 +142,10 @@ def _multiply(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    layout: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16]
-    )
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16])
     turn = 0
     if HALF == 1 and TILES.lag > 0:
-        mbarrier.wait(
-            ring.go, 0, pred=(work.k_steps > TILES.lag) & (gl.program_id(0) < work.m_tiles * work.n_tiles)
-        )
+        mbarrier.wait(ring.go, 0, pred=(work.k_steps > TILES.lag) & (gl.program_id(0) < work.m_tiles * work.n_tiles))
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
         row, column = locate(tile, work, TILES)
         row += HALF * (TILES.m // 2)
@@ -215,11 +209,7 @@ def tile_matmul(
         mbarrier.init(ring.empty.index(stage), count=2)
     mbarrier.init(ring.go, count=1)
     hopper.fence_async_shared()
-    staging = (
-        ring.go
-        if out is None
-        else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
-    )
+    staging = ring.go if out is None else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
     gl.warp_specialize(
         [
             (_multiply, (out, staging, args, ring, work, 0, BEFORE, AFTER, FORM, TILES)),

@@ -14,7 +14,7 @@ from .tiles import ROW_MULTIPLE, Tiles, ceil_div, round_up, target_of
 
 
 class Epilogue(NamedTuple):
-    """Two Triton functions and their arguments. Neither may make a tensor from nothing, which in Gluon needs a layout."""
+    """Two Triton functions and their arguments. Neither may create a tensor, which in Gluon needs a layout."""
 
     before: Any  # (args, rows) -> per_row: loads whose latency the product hides
     after: Any  # (args, per_row, product, Tile) -> the tile to store in `out`
@@ -39,12 +39,7 @@ def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
 def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
     """x in `dtype`, aligned for TMA and for wide loads; a copy only if it is not."""
     stride = x.stride(0)
-    if (
-        x.dtype == dtype
-        and x.stride(1) == 1
-        and stride >= x.shape[1]
-        and (x.data_ptr() | stride) % 16 == 0
-    ):
+    if x.dtype == dtype and x.stride(1) == 1 and stride >= x.shape[1] and (x.data_ptr() | stride) % 16 == 0:
         return x
     return empty_operand(x, x.shape[0], x.shape[1], dtype).copy_(x)
 

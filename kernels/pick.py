@@ -43,17 +43,13 @@ def _pick(
             other=0,
         )
         copies = k[:, None] + tl.zeros([1, 16], tl.int32)
-        acc = dot(
-            w, tl.load(hidden + token * hidden_stride + copies, mask=copies < h, other=0), acc, PRECISION
-        )
+        acc = dot(w, tl.load(hidden + token * hidden_stride + copies, mask=copies < h, other=0), acc, PRECISION)
     x = to_logits(tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, acc, 0), 1), column, real, transform)
     x = tl.where(x == ABSENT, float("-inf"), x)
     tl.store(out + token * width + place, tl.where(real, x, 0), mask=place < width)
 
 
-def pick(
-    hidden: Tensor, weight: Tensor, ids: Tensor, first_id: int, transform: Transform, tiles: Tiles
-) -> Tensor:
+def pick(hidden: Tensor, weight: Tensor, ids: Tensor, first_id: int, transform: Transform, tiles: Tiles) -> Tensor:
     """[N, P] fp32 logits, and 0 for an id that is -1 or another rank's."""
     n, width = ids.shape
     out = ids.new_empty(n, width, dtype=torch.float32)

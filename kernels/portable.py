@@ -12,9 +12,7 @@ from .schedule import Form, Tile, locate, plan
 from .tiles import Tiles
 
 
-def operands(
-    a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles
-) -> list[Any]:
+def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
     """Tensor descriptors, or for a card without TMA (pointer, rows, columns, stride)."""
     a_block = [tiles.k, tiles.m] if form.a_transposed else [tiles.m, tiles.k]
     b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
@@ -34,9 +32,7 @@ def operands(
 
 
 @triton.jit
-def _pointers(
-    x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tuple:
+def _pointers(x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     rows, columns = tl.arange(0, ROWS)[:, None] + row, tl.arange(0, COLUMNS)[None, :] + column
     return x[0] + rows.to(tl.int64) * x[3] + columns, (rows < x[1]) & (columns < x[2])
 
@@ -57,9 +53,7 @@ def _load(
     if TMA:
         block = x.load([row, column])
     else:
-        pointers, inside = _pointers(
-            x, row, column, COLUMNS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else COLUMNS
-        )
+        pointers, inside = _pointers(x, row, column, COLUMNS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else COLUMNS)
         block = tl.load(pointers, mask=inside, other=0)
     if TRANSPOSED:
         block = tl.trans(block)

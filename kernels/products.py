@@ -97,9 +97,7 @@ def _sparse_product(
 def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:
     """Output row r is the sum of values[i]·matrix[sources[i]] for i from starts[r] to starts[r + 1]."""
     grid = (starts.shape[0] - 1, ceil_div(output.width, 1024))
-    _sparse_product[grid](
-        starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024
-    )
+    _sparse_product[grid](starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024)
 
 
 def sparse_hidden_grad(columns: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:

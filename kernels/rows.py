@@ -54,26 +54,20 @@ def _select(
     tl.store(rows.live_count + 1, 1 - tl.max(bad, 0))
 
 
-def select_rows(
-    labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int
-) -> Rows:
+def select_rows(labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int) -> Rows:
     """The tokens whose label is not `ignore_index`, in order."""
     n = labels.shape[0]
     slots = round_up(n, ROW_MULTIPLE)
     token, slot, label = labels.new_empty(3, slots, dtype=torch.int32).unbind()
     rows = Rows(token.new_empty(2), token, slot, label, inv_temperature.new_empty(slots))
     labels, inv_temperature = aligned(labels), aligned(inv_temperature)
-    _select[(1,)](
-        labels, inv_temperature, rows, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8
-    )
+    _select[(1,)](labels, inv_temperature, rows, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8)
     return rows
 
 
 def aligned(x: Tensor) -> Tensor:
     """Contiguous from a 16-byte boundary; Triton would compile a kernel again for any other address."""
-    return (
-        x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-    )
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
 @triton.jit(do_not_specialize=["first", "in_place_count"])

@@ -107,9 +107,7 @@ def scan(
     elif keep:
         chunk = slots
     else:
-        chunk = _chunk_slots(
-            slots, SCRATCH_BYTES, 4 * tile_count * (2 + entropy + sum_p_squared + 2 * k), tiles
-        )
+        chunk = _chunk_slots(slots, SCRATCH_BYTES, 4 * tile_count * (2 + entropy + sum_p_squared + 2 * k), tiles)
 
     def new(*shape: int) -> Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
@@ -118,18 +116,14 @@ def scan(
     if keep:
         dtype = torch.float32 if hidden.dtype == torch.float32 else torch.float16
         kept = Kept(empty_operand(hidden, slots, columns, dtype), new(tile_count, slots), rows)
-    parts = Parts(
-        *(new(tile_count, chunk) if needed else None for needed in (True, True, entropy, sum_p_squared))
-    )
+    parts = Parts(*(new(tile_count, chunk) if needed else None for needed in (True, True, entropy, sum_p_squared)))
     candidates = empty_candidates(parts.m, k, tiles.n)
     partial, label_logit = new(5, hidden.shape[0]), new(chunk)
     buffer = empty_operand(hidden, chunk, hidden.shape[1])
 
     for first in range(0, slots, chunk):
         size = min(chunk, slots - first)
-        args = _Arguments(
-            rows.label[first:], rows.rate[first:], transform, parts, chunk, label_logit, candidates
-        )
+        args = _Arguments(rows.label[first:], rows.rate[first:], transform, parts, chunk, label_logit, candidates)
         out = None if kept is None else kept.exponents[first : first + size]
         packed = pack(hidden, rows, tiles, first, buffer[:size])
         matmul(LOGITS, packed, weight, rows, Epilogue(_load_rows, _summarize, args), tiles, out)

@@ -46,9 +46,7 @@ def plan(live: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, FORM: Form, 
         k = tl.minimum(k, live)
     else:
         m = tl.minimum(m, tl.maximum(live, 0))
-    return Work(
-        m, n, (m + TILES.m - 1) // TILES.m, (n + TILES.n - 1) // TILES.n, (k + TILES.k - 1) // TILES.k
-    )
+    return Work(m, n, (m + TILES.m - 1) // TILES.m, (n + TILES.n - 1) // TILES.n, (k + TILES.k - 1) // TILES.k)
 
 
 @triton.jit

@@ -100,9 +100,7 @@ def _from_kept(
         per_row = _load_rows(args, slot)
         rate, maximum, _, _ = per_row
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source)
-        exponent = tl.load(
-            kept.exponents + source.to(tl.int64)[:, None] * stride + columns, mask=columns < stride
-        )
+        exponent = tl.load(kept.exponents + source.to(tl.int64)[:, None] * stride + columns, mask=columns < stride)
         exponent = exponent.to(tl.float32) + ((m - maximum) * rate)[:, None]
         dx = _gradient(args, per_row, maximum[:, None] + exponent / rate[:, None], exponent)
         dx = narrow(tl.where(live[:, None], dx, 0), slab.dtype.element_ty)

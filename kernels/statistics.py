@@ -78,9 +78,7 @@ def _merge_tiles(
         out = partial + tl.load(rows.token + first + row, mask=live, other=0)
         for i in tl.static_range(4):
             tl.store(out + i * n, merged[i], mask=live)
-        tl.store(
-            out + 4 * n, tl.load(label_logit + row, mask=(label >= 0) & (label < columns), other=0), mask=live
-        )
+        tl.store(out + 4 * n, tl.load(label_logit + row, mask=(label >= 0) & (label < columns), other=0), mask=live)
 
 
 def merge_tiles(

@@ -54,9 +54,7 @@ def unsupported_reason(device: torch.device) -> str | None:
 
 @functools.cache
 def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
-    if (
-        target.backend == "interpreter"
-    ):  # descriptors for 16 bits and pointers for 32, so that both are tested
+    if target.backend == "interpreter":  # descriptors for 16 bits and pointers for 32, so that both are tested
         return Tiles(128, 256, 64, warps=4, stages=1, tma=dtype.itemsize == 2, persistent=True, group=2)
     if dtype == torch.float32:
         precision = "tf32" if tf32 and target.backend == "cuda" else "ieee"
@@ -66,9 +64,7 @@ def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
     if target.arch == 90:
         # Gluon changes with every release of Triton, so its kernel serves only the one that it has run on.
         gluon = triton.__version__.startswith("3.6.")
-        return Tiles(
-            128, 256, 64, warps=8, stages=4 if gluon else 3, tma=True, persistent=True, warp_specialized=gluon
-        )
+        return Tiles(128, 256, 64, warps=8, stages=4 if gluon else 3, tma=True, persistent=True, warp_specialized=gluon)
     if target.arch in (100, 103):
         return Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True)
     return Tiles(128, 128, 64, warps=8, stages=3)  # fits the 99 KiB of consumer cards

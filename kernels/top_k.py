@@ -32,9 +32,7 @@ def empty_candidates(plane: Tensor, k: int, tile_width: int) -> Candidates:
 
 
 @triton.jit
-def record_candidates(
-    candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor
-) -> None:
+def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor) -> None:
     if candidates.best is not None:
         best = tl.max(x, 1)
         tl.store(candidates.best + at, best)

@@ -100,9 +100,7 @@ def parse(
         group=group if ranks > 1 else None,
     )
     if sequence_parallel and not options.reduce_hidden_grad:
-        raise ValueError(
-            "sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off"
-        )
+        raise ValueError("sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off")
     ids = torch.cat(id_lists, 1) if id_lists else None
     inputs = Inputs(hidden.reshape(-1, hidden.shape[-1]), matrix, bias, flat_labels, inv_temperature, ids)
     return Call(inputs, options, wiring, 0 if support_ids is None else id_lists[0].shape[1])
@@ -138,9 +136,7 @@ _tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]  # se
 
 def _per_token(name: str, value: Tensor, labels: Tensor) -> Tensor:
     """`value` as [N], or as a 0-dim tensor if it has one element, which may then lie on the CPU."""
-    checks.check_tensor(
-        name, value, None, None if isinstance(value, Tensor) and value.numel() == 1 else labels
-    )
+    checks.check_tensor(name, value, None, None if isinstance(value, Tensor) and value.numel() == 1 else labels)
     if value.is_complex():
         raise TypeError(f"{name} has dtype {value.dtype}. Convert it to a real one")
     checks.check_broadcast(name, value, labels)
@@ -156,9 +152,7 @@ def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
         value = 1 / min(max(float(temperature), MIN_TEMPERATURE), MAX_TEMPERATURE)
         return torch.full((n,), value, dtype=torch.float32, device=labels.device)
     if temperature.requires_grad:
-        raise ValueError(
-            "temperature requires grad, but logitless computes none for it. Pass temperature.detach()"
-        )
+        raise ValueError("temperature requires grad, but logitless computes none for it. Pass temperature.detach()")
     clamped = _per_token("temperature", temperature, labels).float().clamp(MIN_TEMPERATURE, MAX_TEMPERATURE)
     return clamped.reciprocal().expand(n).contiguous()
 

@@ -66,9 +66,7 @@ def backward(
     d_weight = weight_sink(weight, wiring, written_rows) if weight is not None and needs[1] else None
     d_bias = bias.new_zeros(bias.shape) if bias is not None and needs[2] else None
 
-    wait = _multiply_out(
-        slabs(upstream, statistics, picked, inputs, options), d_hidden, d_weight, d_bias, options
-    )
+    wait = _multiply_out(slabs(upstream, statistics, picked, inputs, options), d_hidden, d_weight, d_bias, options)
     # The slab's memory is free again by now, so this cast does not raise the peak.
     return None if wait is None else wait().to(hidden.dtype), weight_result(d_weight, wiring), d_bias
 

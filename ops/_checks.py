@@ -11,9 +11,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32)
 
 
-def check_tensor(
-    name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None, hidden: Tensor | None
-) -> None:
+def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None, hidden: Tensor | None) -> None:
     """A plain dense tensor, of one of `dtypes`, on hidden's device."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
@@ -27,9 +25,7 @@ def check_tensor(
     if dtypes is not None and value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}. Convert it to one of {', '.join(map(str, dtypes))}")
     if hidden is not None and value.device != hidden.device:
-        raise ValueError(
-            f"{name} is on {value.device} but hidden is on {hidden.device}. Move them to one device"
-        )
+        raise ValueError(f"{name} is on {value.device} but hidden is on {hidden.device}. Move them to one device")
 
 
 def check_positive(name: str, value: Any) -> None:
@@ -72,9 +68,7 @@ def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> No
     if bias is not None:
         check_tensor("bias", bias, FLOATS, hidden)
         if bias.shape != (rows,):
-            raise ValueError(
-                f"bias has shape {tuple(bias.shape)} but must be ({rows},), one per row of weight"
-            )
+            raise ValueError(f"bias has shape {tuple(bias.shape)} but must be ({rows},), one per row of weight")
 
 
 def check_labels(labels: Tensor, hidden: Tensor, sequence_ranks: int) -> None:
@@ -82,14 +76,10 @@ def check_labels(labels: Tensor, hidden: Tensor, sequence_ranks: int) -> None:
     expected = list(hidden.shape[:-1])
     if sequence_ranks > 1:
         if not expected:
-            raise ValueError(
-                "sequence_parallel splits hidden along dim 0, so hidden needs two dimensions or more"
-            )
+            raise ValueError("sequence_parallel splits hidden along dim 0, so hidden needs two dimensions or more")
         expected[0] *= sequence_ranks
     if list(labels.shape) != expected:
-        whole = (
-            f", with dim 0 whole over {sequence_ranks} sequence-parallel ranks" if sequence_ranks > 1 else ""
-        )
+        whole = f", with dim 0 whole over {sequence_ranks} sequence-parallel ranks" if sequence_ranks > 1 else ""
         raise ValueError(
             f"labels has shape {tuple(labels.shape)} but hidden {tuple(hidden.shape)} needs {tuple(expected)}: "
             f"one label per hidden state{whole}"
@@ -127,6 +117,4 @@ def check_on_device(all_valid: Tensor, message: str) -> None:
     torch._assert_async(all_valid, message)
 
 
-BAD_LABEL = (
-    "labels: a scored label is outside the vocabulary. Use ids in [0, vocab_size), ignore_index or mask"
-)
+BAD_LABEL = "labels: a scored label is outside the vocabulary. Use ids in [0, vocab_size), ignore_index or mask"

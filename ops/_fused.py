@@ -47,9 +47,7 @@ def _operands(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Transfo
 
 
 def _select(labels: Tensor, inputs: Inputs, options: Options) -> Rows:
-    return select_rows(
-        labels, inputs.inv_temperature, options.ignore_index, options.first_id, options.vocab_size
-    )
+    return select_rows(labels, inputs.inv_temperature, options.ignore_index, options.first_id, options.vocab_size)
 
 
 def summarize(inputs: Inputs, options: Options, keep: bool) -> tuple[Summary, Kept | None]:
@@ -176,9 +174,7 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Kept | None) 
     if grad.a is None:
         columns = grad.pin_ids - options.first_id
         inside = grad.live[:, None] & (columns >= 0) & (columns < options.real_rows)
-        yield _SparseSlab(
-            0, options.real_rows, torch.where(inside, columns, -1), grad.pin_values, hidden, weight
-        )
+        yield _SparseSlab(0, options.real_rows, torch.where(inside, columns, -1), grad.pin_values, hidden, weight)
         return
 
     grad, unscale = _fit_fp16(grad) if options.dtype == torch.float16 else (grad, None)

@@ -43,9 +43,7 @@ def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:
     return result if len(shape) == 1 else map_fields(lambda x: x.reshape(shape + x.shape[1:]), result)
 
 
-def assemble(
-    values: Differentiable, scores: Scores, inputs: Inputs, options: Options, support_width: int
-) -> LogProbs:
+def assemble(values: Differentiable, scores: Scores, inputs: Inputs, options: Options, support_width: int) -> LogProbs:
     """The flat result. The first `support_width` picked ids are the label and its support; the rest are scored."""
     statistics = Statistics(*scores.statistics.unbind())
     log_probs, log_sum = cast(Tensor, values.log_probs), cast(Tensor, values.log_sum)
@@ -68,9 +66,7 @@ def assemble(
             id_scores = torch.where(is_label, log_probs[:, None], id_scores)
             id_scores = torch.where(ids[:, support_width:] >= 0, id_scores, 0)
         if support_width:
-            log_probs = _renormalize(
-                picked[:, :support_width], ids[:, :support_width], inputs.inv_temperature
-            )
+            log_probs = _renormalize(picked[:, :support_width], ids[:, :support_width], inputs.inv_temperature)
     return LogProbs(
         log_probs=log_probs,
         entropy=values.entropy if options.entropy else None,

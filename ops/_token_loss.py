@@ -46,9 +46,7 @@ def linear_token_loss(
         `LogProbs`, detached.
     """
     if torch.compiler.is_compiling():  # the chunk loop calls autograd, which a graph cannot hold
-        return torch.compiler.disable(linear_token_loss)(
-            hidden, weight, labels, loss_fn, *per_token, **options
-        )
+        return torch.compiler.disable(linear_token_loss)(hidden, weight, labels, loss_fn, *per_token, **options)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
     if unknown := options.keys() - (parse.__kwdefaults__ or {}).keys():
@@ -72,9 +70,7 @@ def _flatten(name: str, x: Tensor, labels: Tensor) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad but would get none. Detach it, or use linear_logprobs")
     leading = x.shape[: labels.dim()]
-    if len(leading) != labels.dim() or any(
-        a not in (1, b) for a, b in zip(leading, labels.shape, strict=True)
-    ):
+    if len(leading) != labels.dim() or any(a not in (1, b) for a, b in zip(leading, labels.shape, strict=True)):
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but its leading dimensions must be labels' "
             f"{tuple(labels.shape)}, or 1 where it broadcasts"
@@ -87,9 +83,7 @@ def _total_loss(loss_fn: LossFunction, chunk: LogProbs, columns: Sequence[Tensor
     losses = loss_fn(chunk, *columns)
     if not isinstance(losses, Tensor) or losses.shape != scored.shape:
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
-        raise ValueError(
-            f"loss_fn must return one loss per token, shape {tuple(scored.shape)}, but gave {got}"
-        )
+        raise ValueError(f"loss_fn must return one loss per token, shape {tuple(scored.shape)}, but gave {got}")
     return torch.where(scored, losses.float(), 0).sum()
 
 
@@ -167,16 +161,12 @@ class _OnePass(torch.autograd.Function):
         for rows in _chunks(call):
             if slab is not None and needs_weight:
                 first = d_weight is None
-                d_weight = (
-                    loss.new_empty(options.real_rows, weight.shape[1]) if d_weight is None else d_weight
-                )
+                d_weight = loss.new_empty(options.real_rows, weight.shape[1]) if d_weight is None else d_weight
                 slab.weight_grad(Sink(d_weight, add=not first))
             slab = kept = None  # frees them before the next chunk's are made
             chunk = inputs.chunk(rows)
             scores, kept = forward(chunk, options, keep=True)
-            chunk_loss, result, upstream = _differentiate(
-                loss_fn, scores, [x[rows] for x in columns], chunk, call
-            )
+            chunk_loss, result, upstream = _differentiate(loss_fn, scores, [x[rows] for x in columns], chunk, call)
             loss += chunk_loss
             results.append(map_fields(Tensor.detach, result))
             slab = next(slabs(upstream, scores.statistics, scores.picked, chunk, options, kept), None)

@@ -113,9 +113,7 @@ def _pick(tokens: Tensor, ids: Tensor, inputs: Inputs, options: Options) -> Tens
 def summarize(inputs: Inputs, options: Options, keep: bool) -> tuple[Summary, Any]:
     n, k, new = inputs.labels.shape[0], options.top_k, inputs.inv_temperature.new_zeros
     scored = (inputs.labels != options.ignore_index).nonzero()[:, 0]
-    check_on_device(
-        ((inputs.labels[scored] >= 0) & (inputs.labels[scored] < options.vocab_size)).all(), BAD_LABEL
-    )
+    check_on_device(((inputs.labels[scored] >= 0) & (inputs.labels[scored] < options.vocab_size)).all(), BAD_LABEL)
     partial = empty_partial(inputs.inv_temperature)
     picked = new(n, 0 if inputs.ids is None else inputs.ids.shape[1])
     top_logits, top_ids = new(n, k).fill_(-torch.inf), new(n, k, dtype=torch.int32)

@@ -78,9 +78,7 @@ def assert_values(got, want, tolerance=VALUE_TOLERANCE):
         assert (a is None) == (b is None), name
         if a is not None:
             assert a.dtype == (torch.int64 if name == "top_ids" else torch.float32), name
-            torch.testing.assert_close(
-                a.double(), b.double(), atol=tolerance, rtol=0, msg=f"{name}: {{}}".format
-            )
+            torch.testing.assert_close(a.double(), b.double(), atol=tolerance, rtol=0, msg=f"{name}: {{}}".format)
 
 
 def assert_grads(got, want, tolerance):

@@ -96,9 +96,7 @@ def forward(model, batch, mode, fused):
         output = forward_logprobs(model, *args, **options, **kwargs)
     else:
         per_token = (batch.advantages,)
-        output = forward_token_loss(
-            model, *args, loss_fn=policy_loss, per_token=per_token, **options, **kwargs
-        )
+        output = forward_token_loss(model, *args, loss_fn=policy_loss, per_token=per_token, **options, **kwargs)
     if not is_last_stage(model):
         return output
     if mode == "patch":

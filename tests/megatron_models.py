@@ -80,8 +80,7 @@ class Attention(torch.nn.Module):
             query, key, value = (x.unsqueeze(1) for x in (query, key, value))
         group = mpu.get_context_parallel_group()
         key, value = (
-            tensor_parallel.gather_from_sequence_parallel_region(x.contiguous(), group=group)
-            for x in (key, value)
+            tensor_parallel.gather_from_sequence_parallel_region(x.contiguous(), group=group) for x in (key, value)
         )
         rows = [zigzag_rows(bounds, group.size(), rank) for rank in range(group.size())]
         ours, theirs = rows[group.rank()], torch.cat(rows)

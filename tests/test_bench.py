@@ -235,9 +235,7 @@ def test_pytest_bench_saves_a_run(tmp_path):
     pytest.importorskip("pytest_benchmark")
     path = tmp_path / "saved.json"
     shape = "B" if torch.cuda.is_available() else "cpu"
-    python(
-        "-m", "pytest", f"bench/test_speed.py::test_speed[{shape}-step-logitless]", f"--benchmark-json={path}"
-    )
+    python("-m", "pytest", f"bench/test_speed.py::test_speed[{shape}-step-logitless]", f"--benchmark-json={path}")
     (saved,) = json.loads(path.read_text())["benchmarks"]
     assert saved["group"] == f"{shape}-step"
     assert saved["stats"]["median"] > 0 and saved["extra_info"]["peak_mib"] > 0

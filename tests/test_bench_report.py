@@ -108,10 +108,7 @@ def test_a_result_that_is_not_finite_misses_the_error_target():
 
 def test_only_peers_of_like_work_are_rivals():
     step, one_pass = cell("step", 135), cell("one-pass", 120)
-    peers = [
-        cell("step", ms, name)
-        for name, ms in (("torch.compile", 118), ("liger", 145), ("cut-cross-entropy", 90))
-    ]
+    peers = [cell("step", ms, name) for name, ms in (("torch.compile", 118), ("liger", 145), ("cut-cross-entropy", 90))]
     run = gpu_run(step, one_pass, *peers)
     assert "liger 1.450 met" in render(run) and "torch.compile 1.180 **missed**" in render(run)
     assert targets.best_rival(run, step).contender == "liger"

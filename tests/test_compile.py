@@ -29,9 +29,7 @@ def every_option(n):
     }
 
 
-@pytest.mark.parametrize(
-    "options", [lambda n: {"temperature": 0.7}, every_option], ids=["plain", "every option"]
-)
+@pytest.mark.parametrize("options", [lambda n: {"temperature": 0.7}, every_option], ids=["plain", "every option"])
 def test_one_graph_serves_every_token_count(backend, options):
     counter = CompileCounterWithBackend("inductor" if torch.cuda.is_available() else "aot_eager")
     compiled = torch.compile(linear_logprobs, fullgraph=True, dynamic=True, backend=counter)
@@ -83,9 +81,7 @@ def test_one_pass_loss_runs_eagerly_inside_compiled_code():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
-@pytest.mark.parametrize(
-    "options", [lambda n: {"mask": rand(n) >= 0}, every_option], ids=["plain", "every option"]
-)
+@pytest.mark.parametrize("options", [lambda n: {"mask": rand(n) >= 0}, every_option], ids=["plain", "every option"])
 def test_cuda_graph_replays_with_another_mask(function, options):
     args, options = make((300,), dtype=torch.bfloat16), options(300)
     upstream = rand(300)

@@ -141,9 +141,7 @@ def test_strides(backend, dtype, kind):
 
     def call(hidden, weight, labels, bias, temperature, mask):
         leaves = [x.detach().requires_grad_() for x in (hidden, weight, bias)]
-        out = linear_logprobs(
-            *leaves[:2], labels, bias=leaves[2], temperature=temperature, mask=mask, backend=backend
-        )
+        out = linear_logprobs(*leaves[:2], labels, bias=leaves[2], temperature=temperature, mask=mask, backend=backend)
         return out, torch.autograd.grad([out.log_probs, out.entropy.sum()], leaves, [upstream, None])
 
     (got, got_grads), (want, want_grads) = call(*(strided(x, kind) for x in tensors)), call(*tensors)
@@ -185,9 +183,7 @@ def test_nothing_to_score(backend, dtype, shape):
 
 def test_temperature_divides_the_logits(backend):
     temperature = torch.tensor([0.5, 1, 2], device=DEVICE)
-    out = linear_logprobs(
-        *from_logits([2, 1, 0], tokens=3), ints(0, 0, 0), temperature=temperature, backend=backend
-    )
+    out = linear_logprobs(*from_logits([2, 1, 0], tokens=3), ints(0, 0, 0), temperature=temperature, backend=backend)
     assert out.log_probs.tolist() == close([-0.1429316, -0.407606, -0.6802697])
     assert out.entropy.tolist() == close([0.4410574, 0.8323956, 1.0201913])
 
@@ -238,9 +234,7 @@ def test_overflow_shows_in_its_own_token_and_in_the_gradients(backend, dtype, po
     out, (d_hidden, d_weight) = run(linear_logprobs, hidden, weight, labels, backend=backend, **options)
     assert not any(x.isfinite().all() for x in (out.log_probs[4], out.entropy[4], d_hidden[4], d_weight))
     others = torch.arange(9, device=DEVICE) != 4
-    assert_same_bits(
-        [out.log_probs[others], out.entropy[others]], [clean.log_probs[others], clean.entropy[others]]
-    )
+    assert_same_bits([out.log_probs[others], out.entropy[others]], [clean.log_probs[others], clean.entropy[others]])
     assert d_hidden[others].isfinite().all()
 
 

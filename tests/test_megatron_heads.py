@@ -219,9 +219,7 @@ def custom_function():
     model.change = Doubled.apply
     with pytest.raises(TypeError, match="autograd.Function"):
         checks.results(model, "patch", True)
-    compare(
-        "patch", "reads or changes", change=lambda logits: Doubled.apply(logits.clone()), cls=ChangesLogits
-    )
+    compare("patch", "reads or changes", change=lambda logits: Doubled.apply(logits.clone()), cls=ChangesLogits)
 
 
 def test_a_custom_function_on_the_logits_never_loses_its_gradient():

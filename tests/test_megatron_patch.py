@@ -107,9 +107,7 @@ def an_output_processor_gets_the_real_layer():
     assert model(*batch.args, labels=batch.labels, output_processor=processor) is torch.Tensor
 
 
-@pytest.mark.skipif(
-    "output_processor" not in inspect.signature(GPTModel.forward).parameters, reason="came with 0.18"
-)
+@pytest.mark.skipif("output_processor" not in inspect.signature(GPTModel.forward).parameters, reason="came with 0.18")
 def test_an_output_processor_gets_the_real_layer():
     checks.on_ranks(an_output_processor_gets_the_real_layer)
 
@@ -128,9 +126,7 @@ def postprocess_alone_is_fused():
     """The schedule that overlaps 1F1B never calls forward."""
     model, batch = models.build_gpt(), checks.make_batch()
     hidden = torch.randn(*batch.labels.T.shape, models.HIDDEN, device=rank_device())
-    unused = dict.fromkeys(
-        ["input_ids", "position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin"]
-    )
+    unused = dict.fromkeys(["input_ids", "position_ids", "rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin"])
     expected = model._postprocess(hidden_states=hidden, labels=batch.labels, **unused)
     patch(model)
     with checks.no_logits():

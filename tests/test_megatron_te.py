@@ -19,9 +19,7 @@ pytestmark = pytest.mark.gpu
 def build(vp_stage=None, **config):
     if models.has_option("transformer_impl"):
         config["transformer_impl"] = "transformer_engine"
-    config = models.make_config(
-        torch.bfloat16, hidden_size=128, ffn_hidden_size=128, init_method_std=0.1, **config
-    )
+    config = models.make_config(torch.bfloat16, hidden_size=128, ffn_hidden_size=128, init_method_std=0.1, **config)
     torch.manual_seed(0)
     spec = get_gpt_layer_with_transformer_engine_spec()
     return GPTModel(config, spec, models.VOCAB, models.MAX_LENGTH, position_embedding_type="rope").cuda()

@@ -68,9 +68,7 @@ def train_with_overlapped_gather():
         }
         model = models.wrap(models.build_gpt(), bucket_size=1, **overlap)  # the head has its own bucket
         model.config.no_sync_func = model.no_sync
-        config = OptimizerConfig(
-            lr=0.05, adam_eps=1e-3, use_distributed_optimizer=True, overlap_param_gather=True
-        )
+        config = OptimizerConfig(lr=0.05, adam_eps=1e-3, use_distributed_optimizer=True, overlap_param_gather=True)
         optimizer = get_megatron_optimizer(config, [model])
         with mode():
             for _ in range(3):

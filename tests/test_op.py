@@ -33,9 +33,7 @@ def test_logit_transforms(backend, dtype, option):
     hidden, weight, labels = make(dtype=dtype)
     options = {"bias": rand(300).to(dtype) * 4, "logit_scale": 0.37, "softcap": 6.0, "vocab_size": 257}
     options = (
-        {"softcap": 1e4}
-        if option == "wide softcap"
-        else {k: v for k, v in options.items() if option in (k, "all")}
+        {"softcap": 1e4} if option == "wide softcap" else {k: v for k, v in options.items() if option in (k, "all")}
     )
     check(hidden, weight, labels % 257, backend, temperature=0.8, **options)
 
@@ -57,9 +55,7 @@ def test_unscored_rows_reach_nothing(backend, dtype):
 def test_nan_gradient_of_an_unscored_token_reaches_nothing(backend):
     mask = rand(37) > 0.5
     upstream = torch.where(mask, 1.0, torch.nan)
-    _, got = run(
-        linear_logprobs, *make(), lambda out: (out.log_probs * upstream).sum(), mask=mask, backend=backend
-    )
+    _, got = run(linear_logprobs, *make(), lambda out: (out.log_probs * upstream).sum(), mask=mask, backend=backend)
     _, want = run(linear_logprobs, *make(), lambda out: out.log_probs.sum(), mask=mask, backend=backend)
     assert_same_bits(got, want)
 
@@ -91,9 +87,7 @@ def test_entropy_off(backend):
 
 def test_rows_without_gradient(backend):
     g, e = rand(150) * (rand(150, seed=2) > 0.6), rand(150, seed=3) * (rand(150, seed=4) > 0.8)
-    check(
-        *make((150,), dtype=torch.bfloat16), backend, lambda out: (out.log_probs * g + out.entropy * e).sum()
-    )
+    check(*make((150,), dtype=torch.bfloat16), backend, lambda out: (out.log_probs * g + out.entropy * e).sum())
 
 
 @pytest.mark.parametrize("trained", [0, 1, 2], ids=["hidden", "weight", "bias"])

@@ -54,11 +54,7 @@ def check_sharded(hidden, weight, labels, backend, passes=2, group=None, sequenc
     )
     assert_values(out, want)
     assert_grads(grads, [shard(i, x) for i, x in enumerate(want_grads)], GRAD_TOLERANCE[hidden.dtype])
-    shared = [
-        x.detach().cpu()
-        for x in (*vars(out).values(), None if sequence_parallel else grads[0])
-        if x is not None
-    ]
+    shared = [x.detach().cpu() for x in (*vars(out).values(), None if sequence_parallel else grads[0]) if x is not None]
     everyone = [None] * ranks
     dist.all_gather_object(everyone, shared, group)
     assert_same_bits(everyone, [shared] * ranks)
@@ -70,9 +66,7 @@ def on_ranks(count):
 
     def decorate(body):
         BODIES[body.__name__] = body
-        return functools.wraps(body)(
-            lambda **kwargs: run_ranks(count, call_body, body.__name__, kwargs) and None
-        )
+        return functools.wraps(body)(lambda **kwargs: run_ranks(count, call_body, body.__name__, kwargs) and None)
 
     return decorate
 
@@ -136,9 +130,7 @@ def test_subgroups(backend):
 def test_lanes_past_the_vocabulary(backend):
     for logit, softcap in [(-20, None), (-100, 30.0)]:
         hidden, weight = from_logits([logit] * 65)
-        out = linear_logprobs(
-            hidden, weight, ints(129), softcap=softcap, group=dist.group.WORLD, backend=backend
-        )
+        out = linear_logprobs(hidden, weight, ints(129), softcap=softcap, group=dist.group.WORLD, backend=backend)
         assert (out.log_probs.item(), out.entropy.item()) == pytest.approx((-4.8675345, 4.8675345), abs=2e-6)
 
 
@@ -220,9 +212,7 @@ def test_given_logits():
     shard = logits.chunk(2, 1)[dist.get_rank()].requires_grad_()
     out = linear_logprobs(shard, WiredWeight(None), labels, group=dist.group.WORLD, **options)
     assert_values(out, want)
-    assert_grads(
-        torch.autograd.grad(weighted_loss(out), shard), [want_grad.chunk(2, 1)[dist.get_rank()]], 2e-5
-    )
+    assert_grads(torch.autograd.grad(weighted_loss(out), shard), [want_grad.chunk(2, 1)[dist.get_rank()]], 2e-5)
 
 
 @on_ranks(2)

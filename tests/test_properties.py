@@ -131,9 +131,7 @@ def build(case, exact=True):
     likeliest = (hidden @ weight[:v].T).argmax(-1)
     labels = torch.where(some(0.3, 2), likeliest, labels % v)
     mask, ignored = some(case.scored, 3), some(0.1 * (case.scored < 1), 4)
-    labels = (
-        labels.masked_fill(ignored, -100).masked_fill(~mask, rows + 7).to(torch.int32 if seed % 2 else None)
-    )
+    labels = labels.masked_fill(ignored, -100).masked_fill(~mask, rows + 7).to(torch.int32 if seed % 2 else None)
     hidden[ignored | ~mask], weight[v:], bias[v:] = math.nan, math.nan, math.nan
 
     uniform = rand(*shape, seed=seed + 5)
@@ -244,9 +242,7 @@ def assert_within(grads, want, bounds):
     for name, a, b, bound in zip(["hidden", "weight", "bias"], grads, want, bounds, strict=False):
         assert a.shape == b.shape
         error = (a.double() - b).abs()
-        assert (error <= bound).all(), (
-            f"gradient of {name}: {(error / bound)[error != 0].max():.3g} of its bound"
-        )
+        assert (error <= bound).all(), f"gradient of {name}: {(error / bound)[error != 0].max():.3g} of its bound"
 
 
 def check_against_fp64(case):
@@ -281,9 +277,7 @@ def test_shifting_all_logits_changes_nothing(case, shift):
     for backend in ("fused", "unfused"):
         results = []
         for weight[:, 0] in (0, shift):
-            out, (d_hidden, *others) = evaluate(
-                case, (hidden, weight, labels), options, upstream, backend=backend
-            )
+            out, (d_hidden, *others) = evaluate(case, (hidden, weight, labels), options, upstream, backend=backend)
             results.append([out, d_hidden[..., 1:], *others])
         assert_same_bits(*results)
 

@@ -12,9 +12,7 @@ from logitless import linear_logprobs, linear_token_loss
 @pytest.fixture(scope="module")
 def case():
     """The interpreter gets a corner of it: the last tokens, and the rows that hold most of their probability."""
-    hidden, weight, labels, mask = (
-        real_activations()[k].to(DEVICE) for k in ("hidden", "weight", "labels", "mask")
-    )
+    hidden, weight, labels, mask = (real_activations()[k].to(DEVICE) for k in ("hidden", "weight", "labels", "mask"))
     if DEVICE.type == "cpu":
         hidden, labels, mask = hidden[-256:], labels[-256:], mask[-256:]
         best = (hidden.float() @ weight.float().T).topk(4).indices
@@ -33,9 +31,7 @@ def token_loss(out, upstream):
 @pytest.mark.parametrize(("passes", "tolerance"), [(2, 3e-3), (1, 4e-3)])
 def test_accuracy(case, backend, passes, tolerance):
     args, options, upstream, (want, want_grads) = case
-    function = (
-        linear_logprobs if passes == 2 else lambda *a, **k: linear_token_loss(*a, token_loss, upstream, **k)
-    )
+    function = linear_logprobs if passes == 2 else lambda *a, **k: linear_token_loss(*a, token_loss, upstream, **k)
     out, grads = run(function, *args, lambda out: token_loss(out, upstream).sum(), backend=backend, **options)
     errors = [
         (out.log_probs - want.log_probs).abs().max().item(),

@@ -95,9 +95,7 @@ def test_top_k_of_the_whole_vocabulary_with_banned_tokens(backend):
 @pytest.mark.parametrize("k", [1, 2])
 def test_top_k_in_chunks(backend, k, small_budgets):
     args, mask = make((140,)), rand(140) > 0.05
-    assert_values(
-        linear_logprobs(*args, top_k=k, mask=mask, backend=backend), oracle(*args, top_k=k, mask=mask)
-    )
+    assert_values(linear_logprobs(*args, top_k=k, mask=mask, backend=backend), oracle(*args, top_k=k, mask=mask))
 
 
 @both_dtypes
@@ -113,9 +111,7 @@ def test_support_ids(backend, dtype, entropy):
 
 def test_support_keeps_relative_accuracy(backend):
     hidden, weight = from_logits([20, 0, 30])
-    out = linear_logprobs(
-        hidden, weight, ints(0), support_ids=ints(1, 0)[None], entropy=False, backend=backend
-    )
+    out = linear_logprobs(hidden, weight, ints(0), support_ids=ints(1, 0)[None], entropy=False, backend=backend)
     out.log_probs.backward()
     assert out.log_probs.item() == pytest.approx(-2.0611537e-9, rel=1e-5, abs=0)
     assert weight.grad[:, 0].tolist() == pytest.approx([2.0611537e-9, -2.0611537e-9, 0], rel=1e-5, abs=0)

@@ -75,7 +75,9 @@ def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, opti
         differences = torch.zeros((), dtype=torch.long, device="cuda")
         for _ in range(100):
             out, grads = run(function, *args, total_loss, **options)
-            for a, b in zip((out.log_probs, out.entropy, *grads), (*[*vars(first[0]).values()][:2], *first[1]), strict=True):
+            for a, b in zip(
+                (out.log_probs, out.entropy, *grads), (*[*vars(first[0]).values()][:2], *first[1]), strict=True
+            ):
                 differences += (a != b).sum()
     finally:
         torch.cuda.set_sync_debug_mode("default")

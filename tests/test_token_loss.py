@@ -68,9 +68,7 @@ def test_sft_and_ppo(backend, dtype, chunks, request):
     old, advantages = two_pass.log_probs + rand(2, 140, seed=2) - 0.5, rand(2, 140, seed=3) - 0.5
     out, _ = check(args, backend, ppo, old, advantages, scale=-3.0, **options)
     assert_values(out, two_pass, 0 if backend == "fused" else 1e-5)
-    loss, _ = linear_token_loss(
-        args[0].requires_grad_(), *args[1:], ppo, old, advantages, backend=backend, **options
-    )
+    loss, _ = linear_token_loss(args[0].requires_grad_(), *args[1:], ppo, old, advantages, backend=backend, **options)
     torch.testing.assert_close(loss, (ppo(two_pass, old, advantages) * options["mask"]).sum())
 
 
@@ -210,9 +208,7 @@ def test_a_kept_loss_holds_no_buffer_after_backward(backend):
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(watch, lambda x: x):
-        loss, _ = linear_token_loss(
-            hidden.requires_grad_(), weight.requires_grad_(), labels, sft, backend=backend
-        )
+        loss, _ = linear_token_loss(hidden.requires_grad_(), weight.requires_grad_(), labels, sft, backend=backend)
     loss.backward()
     gc.collect()
     assert saved and not any(ref() is not None for ref in saved)
@@ -231,9 +227,7 @@ def test_autocast_reaches_neither_sums_nor_gradients(backend):
     hidden, weight, labels = make()
     with torch.autocast(DEVICE.type, torch.bfloat16):
         _, grads = run(one_pass(sft), hidden, weight, labels, backend=backend)
-    assert_grads(
-        grads, run(oracle, hidden.bfloat16(), weight.bfloat16(), labels, lambda out: sft(out).sum())[1], 3e-3
-    )
+    assert_grads(grads, run(oracle, hidden.bfloat16(), weight.bfloat16(), labels, lambda out: sft(out).sum())[1], 3e-3)
     assert [grad.dtype for grad in grads] == [torch.float32] * 2
 
 

@@ -16,9 +16,7 @@ from logitless.adapters.verl import _engine, linear_cross_entropy
 def test_linear_cross_entropy_flattens_and_reduces_only_the_log_probs(reduction):
     hidden, weight, labels = make((6, 1))
     inputs = hidden.requires_grad_(), weight.requires_grad_()
-    got = linear_cross_entropy(
-        hidden, weight, labels.T, 0.7, reduction
-    )  # [s, 1, H] with [1, s], as verl calls it
+    got = linear_cross_entropy(hidden, weight, labels.T, 0.7, reduction)  # [s, 1, H] with [1, s], as verl calls it
 
     full = oracle(hidden[:, 0], weight, labels[:, 0], temperature=0.7)
     reduce = {"none": torch.clone, "sum": torch.sum, "Mean": torch.mean}[reduction]

@@ -196,9 +196,7 @@ def log_lines():
 
 def pickled_worker_config():
     """What the Ray SFT trainer sends to its workers, by Ray's own pickler."""
-    config = verl_engine.configs.TrainingWorkerConfig(
-        model_type="language_model", model_config=model_config()
-    )
+    config = verl_engine.configs.TrainingWorkerConfig(model_type="language_model", model_config=model_config())
     return cloudpickle.dumps(config)
 
 
@@ -245,9 +243,7 @@ def matches_verls_kernel():
 
     def results(kernel):
         outputs = kernel(hidden, weight, labels, 0.7, "none", None)
-        return *outputs, *torch.autograd.grad(
-            outputs, (hidden, weight), [torch.ones_like(x) for x in outputs]
-        )
+        return *outputs, *torch.autograd.grad(outputs, (hidden, weight), [torch.ones_like(x) for x in outputs])
 
     for got, want in zip(results(ours), results(theirs), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
@@ -265,9 +261,7 @@ def kernel_leaves_dh_partial(sequence_parallel):
     labels = torch.randint(VOCAB, (1, 6)).to(device)
     ours = (hidden.chunk(2)[group.rank()] if sequence_parallel else hidden).clone().requires_grad_()
     whole = tensor_parallel.gather_from_sequence_parallel_region(ours) if sequence_parallel else ours
-    log_probs, entropy = linear_cross_entropy(
-        whole, weight.chunk(2)[group.rank()], labels, 0.7, "none", group
-    )
+    log_probs, entropy = linear_cross_entropy(whole, weight.chunk(2)[group.rank()], labels, 0.7, "none", group)
     (log_probs + 0.3 * entropy).sum().backward()
     if not sequence_parallel:
         dist.all_reduce(ours.grad, group=group)

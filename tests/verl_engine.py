@@ -137,9 +137,7 @@ def make_batch(kind="padded", temperature=(0.7, 1.0, 1.6, 0.4), **flags):
         batch["temperature"] = torch.tensor(temperature)
     else:
         flags["temperature"] = temperature
-    tu.assign_non_tensor(
-        batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=2, global_batch_size=len(ids), **flags
-    )
+    tu.assign_non_tensor(batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=2, global_batch_size=len(ids), **flags)
     return batch
 
 

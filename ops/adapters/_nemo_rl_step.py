@@ -116,9 +116,7 @@ def _score(logits: DeferredLogits, batch: Any, processor: Any, temperature: floa
         _, kept = apply_top_k_top_p(out.top_log_probs, top_k=sampling.top_k, top_p=sampling.top_p)
         support = torch.where(kept, out.top_ids, -1)  # type: ignore[arg-type]
         filtered = score(support_ids=support).log_probs
-        filtered = torch.where(
-            (support == labels[..., None]).any(-1) | filtered.isnan(), filtered, -torch.inf
-        )
+        filtered = torch.where((support == labels[..., None]).any(-1) | filtered.isnan(), filtered, -torch.inf)
     else:
         out = score()
         filtered = out.log_probs
@@ -154,9 +152,7 @@ def _process_results(stock_process: Callable[[Tensor], Any], results: Tensor) ->
 
     with ExitStack() as stack:
         for name, column in _INNERMOST.items():
-            stack.enter_context(
-                replaced(model_utils, name, SimpleNamespace(apply=functools.partial(pick, column)))
-            )
+            stack.enter_context(replaced(model_utils, name, SimpleNamespace(apply=functools.partial(pick, column))))
         output = stock_process(results)
     if not calls:
         raise unsupported(f"it computed log-probs through none of {', '.join(_INNERMOST)}")

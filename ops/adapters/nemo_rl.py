@@ -41,9 +41,7 @@ def _resolve(default_cls: str, config: dict[str, Any]) -> str:
 
 def _main() -> None:
     if len(sys.argv) < 2 or not os.path.isfile(sys.argv[1]):
-        sys.exit(
-            "usage: python -m logitless.adapters.nemo_rl SCRIPT [ARGUMENT ...], as in examples/run_sft.py"
-        )
+        sys.exit("usage: python -m logitless.adapters.nemo_rl SCRIPT [ARGUMENT ...], as in examples/run_sft.py")
     enable()
     del sys.argv[0]
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))  # as `python SCRIPT` does

@@ -88,9 +88,7 @@ class _Call:
     ) -> Any:
         layer = self.lm.output_layer
         weight = layer.weight if weight is None else weight
-        run = partial(
-            self.real_head, input_, weight=weight, runtime_gather_output=runtime_gather_output, **extra
-        )
+        run = partial(self.real_head, input_, weight=weight, runtime_gather_output=runtime_gather_output, **extra)
         group = tp_group(self.lm)
         gather = layer.gather_output if runtime_gather_output is None else runtime_gather_output
         gathered = bool(gather) and group.size() > 1
@@ -102,9 +100,7 @@ class _Call:
             group if group.size() > 1 else None,
             bias=None if layer.skip_bias_add else layer.bias,
             sequence_parallel=layer.sequence_parallel and group.size() > 1,
-            reduce_hidden_grad=layer.sequence_parallel
-            or layer.allreduce_dgrad
-            or not layer.disable_grad_reduce,
+            reduce_hidden_grad=layer.sequence_parallel or layer.allreduce_dgrad or not layer.disable_grad_reduce,
             into_main_grad=layer.gradient_accumulation_fusion,
             defaults=self.options,
         )

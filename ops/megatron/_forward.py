@@ -43,9 +43,7 @@ def forward_token_loss(
     return output
 
 
-def _forward(
-    model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[str, Any]
-) -> tuple[Any, dict]:
+def _forward(model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Any, dict]:
     options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
     lm = language_model(model)
     if lm is not None and lm.config.mtp_num_layers:
@@ -55,9 +53,7 @@ def _forward(
     if has_value_head(lm):
         raise ValueError("model has a value head, which gives no log-probs; call the model itself")
     if not isinstance(labels, Tensor):
-        raise TypeError(
-            f"labels is a {type(labels).__name__}; the last stage needs a [batch, sequence] tensor"
-        )
+        raise TypeError(f"labels is a {type(labels).__name__}; the last stage needs a [batch, sequence] tensor")
     with defer_logits(model):
         output = model(*args, **kwargs)
     logits = output[0] if isinstance(output, tuple | list) else output

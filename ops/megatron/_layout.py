@@ -18,9 +18,7 @@ class TokenLayout:
     each sequence before the context-parallel split; padding and last tokens have mask False and label 0.
     """
 
-    def __init__(
-        self, ids: Tensor, starts: Tensor, lengths: Tensor, slots: Tensor, rows: int, cp_group: Any
-    ) -> None:
+    def __init__(self, ids: Tensor, starts: Tensor, lengths: Tensor, slots: Tensor, rows: int, cp_group: Any) -> None:
         # Sequence i is lengths[i] entries of the flattened ids from starts[i], padded to slots[i].
         cp = _size(cp_group)
         sample = torch.repeat_interleave(slots // cp)
@@ -144,9 +142,7 @@ class TokenLayout:
     @staticmethod
     def _check(name: str, values: Tensor, shape: torch.Size, owner: str) -> None:
         if values.shape[: len(shape)] != shape:
-            raise ValueError(
-                f"{name} has shape {list(values.shape)}; begin it with {list(shape)}, as {owner}"
-            )
+            raise ValueError(f"{name} has shape {list(values.shape)}; begin it with {list(shape)}, as {owner}")
 
 
 def _size(group: Any) -> int:

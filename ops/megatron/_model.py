@@ -114,6 +114,4 @@ def _logits_observed() -> bool:
     from megatron import core
 
     observation = getattr(core, "tensor_observation", None)  # from 0.20 on
-    return observation is not None and any(
-        map(observation.is_observing_tensor, ("output_logits", "mtp_logits"))
-    )
+    return observation is not None and any(map(observation.is_observing_tensor, ("output_logits", "mtp_logits")))
