@@ -1,10 +1,9 @@
 """The tile matmul for Hopper, in Gluon, with one warp that loads and two warp groups that multiply.
 
 The loader fills a ring of shared-memory stages and runs ahead across tile boundaries. Each warp group owns half
-of a tile's rows, so one can keep the tensor cores busy while the other is in its epilogue.
+of a tile's rows and keeps its own pace, so one can use the tensor cores while the other is in its epilogue.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,10 +16,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .schedule import Form, Tile, Work, locate, plan
 from .tiles import Tiles
 
-
-@functools.cache
-def _layout(columns: int) -> Any:
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, 2 * columns), element_bitwidth=16, rank=2)
+_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
 def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
@@ -29,14 +25,14 @@ def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, 
     b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
 
     def describe(x: Tensor | None, block: list[int]) -> Any:
-        return None if x is None else TensorDescriptor(x, x.shape, x.stride(), block, _layout(block[1]))
+        return None if x is None else TensorDescriptor(x, x.shape, x.stride(), block, _LAYOUT)
 
     hidden_block = b_block if form.tokens_along_k else a_block
     return [
         describe(a, a_block),
         describe(b, b_block),
         describe(unpacked, hidden_block),
-        describe(out, [half, tiles.n // tiles.parts]),
+        describe(out, [half, tiles.n]),
     ]
 
 
@@ -45,7 +41,6 @@ class _Ring(NamedTuple):
     b: Any  # [stages] blocks
     full: Any  # [stages] barriers: the loads have landed
     empty: Any  # [stages] barriers: both warp groups are done with the stage
-    go: Any
 
 
 @gluon.jit
@@ -115,18 +110,12 @@ def _store(
     column: gl.tensor,
     x: gl.tensor,
 ) -> None:
-    """Through shared memory, which has room for half of x's columns at a time."""
-    if x.shape[1] == staging.shape[1]:
-        halves = (x,)
-    else:
-        halves = gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute([0, 2, 1]))
-    for i in gl.static_range(len(halves)):
-        tma.store_wait(0)
-        gl.thread_barrier()
-        staging.store(halves[i])
-        hopper.fence_async_shared()
-        gl.thread_barrier()
-        tma.async_copy_shared_to_global(out, [row, column + i * staging.shape[1]], staging)
+    tma.store_wait(0)  # until the previous tile has left the staging buffer
+    gl.thread_barrier()
+    staging.store(x)
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+    tma.async_copy_shared_to_global(out, [row, column], staging)
 
 
 @gluon.jit
@@ -144,8 +133,6 @@ def _multiply(
 ) -> None:
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16])
     turn = 0
-    if HALF == 1 and TILES.lag > 0:
-        mbarrier.wait(ring.go, 0, pred=(work.k_steps > TILES.lag) & (gl.program_id(0) < work.m_tiles * work.n_tiles))
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
         row, column = locate(tile, work, TILES)
         row += HALF * (TILES.m // 2)
@@ -162,10 +149,8 @@ def _multiply(
                 acc,
                 is_async=True,
             )
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0 if TILES.lag < 0 else 1, [acc]))
+            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
             mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=step > 0)
-            if HALF == 0 and TILES.lag > 0:
-                mbarrier.arrive(ring.go, pred=turn == TILES.lag)
             turn += 1
         product = hopper.warpgroup_mma_wait(0, [acc])
         mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=work.k_steps > 0)
@@ -202,14 +187,13 @@ def tile_matmul(
         gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),
         gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(TILES.stages):
         mbarrier.init(ring.full.index(stage), count=1)
         mbarrier.init(ring.empty.index(stage), count=2)
-    mbarrier.init(ring.go, count=1)
     hopper.fence_async_shared()
-    staging = ring.go if out is None else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
+    # A partition's argument cannot be None, so without `out` this is a stand-in.
+    staging = ring.b if out is None else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
     gl.warp_specialize(
         [
             (_multiply, (out, staging, args, ring, work, 0, BEFORE, AFTER, FORM, TILES)),

@@ -81,8 +81,6 @@ def matmul(
     if tiles.persistent and not share_device:
         blocks = min(blocks, target_of(a.device).processors)
 
-    if out is not None and tiles.parts == 1:
-        tiles = tiles._replace(stages=3)
     module: Any = portable
     launch = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if tiles.warp_specialized:

@@ -87,6 +87,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     backend, arch = sys.argv[1].split(":")
-    changes = {"warp_specialized": False, "stages": 3} if "portable" in sys.argv else {}
+    changes = {"warp_specialized": False} if "portable" in sys.argv else {}
     kernels = compile_all(backend, int(arch) if arch.isdigit() else arch, calls, **changes)
     print(json.dumps([describe(kernel) for kernel in kernels]))
