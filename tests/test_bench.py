@@ -231,7 +231,8 @@ def test_bad_flags_are_refused_before_any_work(capsys, flags, words):
     assert words in capsys.readouterr().err
 
 
-def test_pytest_bench_saves_a_run(tmp_path):
+def test_pytest_bench_saves_a_run(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark turns itself off in a worker
     pytest.importorskip("pytest_benchmark")
     path = tmp_path / "saved.json"
     shape = "B" if torch.cuda.is_available() else "cpu"
