@@ -1,4 +1,4 @@
-"""The one stand-in for a missing GPU: it points Megatron's hard-coded CUDA calls at the CPU.
+"""The one stand-in for a missing GPU: it points Megatron's CUDA calls at the CPU, and holds gloo to NCCL's rules.
 
 `install()` lasts for the life of the process, so call it in a rank of `run_ranks`, not in pytest's own.
 It does nothing where there is a GPU. `python tests/no_gpu.py script.py ...` (or `-m module`) runs under it.
@@ -10,9 +10,14 @@ import runpy
 import sys
 
 import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 _FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint")
+
+# The positional argument that NCCL checks, for each collective of a process group.
+_COLLECTIVES = {"allreduce": 0, "broadcast": 0, "allgather": 1, "_allgather_base": 1, "_reduce_scatter_base": 1}
 
 
 class _Stream:
@@ -47,6 +52,21 @@ def _on_cpu(function):
         return function(*args, **kwargs)
 
     return wrapper
+
+
+def _contiguous_only(collective, checked):
+    def wrapper(group, *args, **kwargs):
+        if not all(x.is_contiguous() for x in tree_leaves(args[checked])):
+            raise ValueError("Tensors must be contiguous")
+        return collective(group, *args, **kwargs)
+
+    return wrapper
+
+
+def make_gloo_strict():
+    """gloo takes strided tensors that NCCL refuses, which would hide such a fault until it met a GPU."""
+    for name, checked in _COLLECTIVES.items():
+        setattr(dist.ProcessGroup, name, _contiguous_only(getattr(dist.ProcessGroup, name), checked))
 
 
 @functools.cache

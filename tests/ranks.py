@@ -17,6 +17,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import no_gpu
 import torch
 import torch.distributed as dist
 
@@ -129,4 +130,6 @@ def _start_process_group(rank, world_size, folder):
         )
         torch.cuda.set_device(0)
         backend = "nccl"
+    else:
+        no_gpu.make_gloo_strict()
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)

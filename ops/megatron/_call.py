@@ -126,7 +126,8 @@ class _Call:
         out = to_deferred(self.lm, logits.transpose(0, 1)).logprobs(
             labels, mask=labels >= 0, entropy=False, **({"top_k": 1} if predict else {})
         )
-        predictions = None if out.top_ids is None else out.top_ids[..., 0].transpose(0, 1)
+        # Megatron all-gathers what it derives from these, and NCCL takes only contiguous tensors.
+        predictions = None if out.top_ids is None else out.top_ids[..., 0].transpose(0, 1).contiguous()
         if return_argmax:
             return -out.log_probs, predictions
         if lazy:
