@@ -8,7 +8,7 @@ if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
-    import fast_interpreter  # noqa: F401
+    import interpreter_setup  # noqa: F401
 
 
 def pytest_addoption(parser):

@@ -36,7 +36,7 @@ def _in_layout(layout, interpret, fn, args, kwargs):
         if torch.cuda.is_available():
             assert _backend.use_fused("auto", torch.device("cuda", 0))
         elif interpret:
-            import fast_interpreter  # noqa: F401
+            import interpreter_setup  # noqa: F401
         else:
             stack.enter_context(mock.patch.object(_backend, "_obstacle", lambda device: "not asked for"))
         return fn(*args, **kwargs)
