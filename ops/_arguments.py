@@ -66,7 +66,7 @@ def parse(
     checks.check_labels(labels, hidden, ranks if sequence_parallel else 1)
     shard_rows = hidden.shape[-1] if matrix is None else matrix.shape[0]
     vocab_size = shard_rows * ranks if vocab_size is None else vocab_size
-    checks.check_integer("vocab_size", vocab_size, 1, shard_rows * ranks, " (weight's rows over all ranks)")
+    checks.check_integer("vocab_size", vocab_size, 1, shard_rows * ranks, " (weight's rows, as many on each rank)")
     if top_k is not None:
         checks.check_integer("top_k", top_k, 1, min(MAX_TOP_K, vocab_size), " (the limit, or the vocabulary)")
 
@@ -102,8 +102,14 @@ def parse(
     if sequence_parallel and not options.reduce_hidden_grad:
         raise ValueError("sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off")
     ids = torch.cat(id_lists, 1) if id_lists else None
-    inputs = Inputs(hidden.reshape(-1, hidden.shape[-1]), matrix, bias, flat_labels, inv_temperature, ids)
+    tensors = hidden.reshape(-1, hidden.shape[-1]), matrix, bias, flat_labels, inv_temperature, ids
+    inputs = Inputs(*map(_arrived, tensors))
     return Call(inputs, options, wiring, 0 if support_ids is None else id_lists[0].shape[1])
+
+
+def _arrived(x: Any) -> Any:
+    """A collective's pending result has no memory of its own. Cloning waits for it, and keeps the graph."""
+    return x.clone() if checks.is_pending(x) else x
 
 
 def _place_in(group: Any) -> tuple[int, int]:

@@ -11,17 +11,25 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32)
 
 
+def is_pending(value: Any) -> bool:
+    """Whether it is the AsyncCollectiveTensor that a functional collective returns."""
+    return hasattr(value, "trigger_wait")
+
+
 def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None, hidden: Tensor | None) -> None:
     """A plain dense tensor, of one of `dtypes`, on hidden's device."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if hasattr(value, "placements"):
         raise TypeError(
-            f"{name} is a DTensor, whose shard the kernels would take for the whole. Pass {name}.full_tensor(), "
-            "or for a weight split over the vocabulary, weight.to_local() and group="
+            f"{name} is a DTensor, whose shard the kernels would take for the whole. If the ranks hold the same "
+            f"tokens, pass {name}.full_tensor(), or for a weight split over the vocabulary, weight.to_local() and "
+            "group=. If they hold different tokens (FSDP), pass weight.full_tensor(grad_placements=[Partial('avg')])"
         )
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a nested or sparse tensor. Pass a dense one, such as {name}.values()")
+    if hasattr(value, "__tensor_flatten__") and not is_pending(value):
+        raise TypeError(f"{name} is a {type(value).__name__}, which wraps other tensors. Pass a plain, dequantized one")
     if dtypes is not None and value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}. Convert it to one of {', '.join(map(str, dtypes))}")
     if hidden is not None and value.device != hidden.device:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ._backend import get_backend
 from ._parallel import gather_summaries
@@ -20,6 +21,16 @@ def empty_scores(inputs: Inputs, options: Options) -> Scores:
     )
 
 
+def _label_statistics(logit: Tensor, inputs: Inputs) -> Tensor:
+    """Without a pass over the vocabulary: the label's logit, and a NaN log-prob that shows backward an overflow."""
+    statistics = logit.new_zeros(len(Statistics._fields), logit.shape[0])
+    rows = Statistics(*statistics)
+    rows.label_logit.copy_(logit)
+    may_be_banned = inputs.bias is not None or inputs.weight is None
+    rows.log_probs.copy_((logit.clamp(min=0) if may_be_banned else logit) * 0)
+    return statistics
+
+
 def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Scores, Any]:
     """Scores the tokens, given all their hidden states. With `keep`, also returns the backend's kept logits."""
     n = inputs.labels.shape[0]
@@ -35,8 +46,7 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Score
         statistics = backend.finish(ranks.partial, inputs, options)
     else:
         assert picked is not None
-        statistics = picked.new_zeros(len(Statistics._fields), n)
-        Statistics(*statistics).label_logit.copy_(picked[:, 0])
+        statistics = _label_statistics(picked[:, 0], inputs)
 
     top_logits = top_ids = None
     if ranks.top_logits is not None and ranks.top_ids is not None:

@@ -97,9 +97,12 @@ class _DenseSlab(NamedTuple):
             products.hidden_grad(self.values, self.weight, self.rows, _output(sink, self.unscale), self.tiles)
 
     def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
-        with _on_device_of(self.values):
-            output = _output(sink, self.unscale)
-            products.weight_grad(self.values, self.hidden, self.rows, output, self.tiles, share_device)
+        # The one-pass loss saves a slab, and a hook that offloads saved tensors may drop their rows' padding.
+        operands = self.values, self.hidden.packed, self.hidden.unpacked
+        values, packed, unpacked = (x if x is None else as_operand(x, x.dtype) for x in operands)
+        hidden = self.hidden._replace(packed=packed, unpacked=unpacked)
+        with _on_device_of(values):
+            products.weight_grad(values, hidden, self.rows, _output(sink, self.unscale), self.tiles, share_device)
 
     def bias_grad(self) -> Tensor:
         ones = self.values.new_ones(self.values.shape[0], 16)
@@ -140,7 +143,10 @@ def _fit_fp16(grad: LogitGrad) -> tuple[LogitGrad, Tensor]:
     """Scales the gradient by a power of two to just under fp16's largest number, and returns the inverse."""
     assert grad.a is not None
     pins = torch.where(grad.pin_ids >= 0, grad.pin_values, 0).abs().amax(1)
-    bound = torch.maximum(pins, grad.a.abs() if grad.b is None else grad.a.abs() + grad.b.abs())
+    # Off the label, exp(d) is at most (1 − p) / p. The floor keeps the scaled a and b finite.
+    peak = (-grad.log_probs).expm1().clamp(2**-100, 1)
+    factor = grad.a.abs() if grad.b is None else grad.a.abs() + grad.b.abs() * (1 - peak.log())
+    bound = torch.maximum(pins, peak * factor)
     largest = torch.where(grad.live, bound.nan_to_num(0, 0), 0).amax()
     unscale = torch.exp2(largest.log2().ceil().clamp(min=-100) - 15)
     b = None if grad.b is None else grad.b / unscale

@@ -43,6 +43,7 @@ def logit_grad(
     factor = (-stats.log_sum).exp() * (inv_temperature * options.logit_scale)
     return LogitGrad(
         live=(has_grad & (labels != options.ignore_index))[:, 0],
+        log_probs=stats.log_probs[:, 0],
         maximum=stats.maximum[:, 0],
         a=((flat - g + e * stats.log_sum) * factor)[:, 0] if dense else None,
         b=(-e * factor)[:, 0] if upstream.entropy is not None else None,

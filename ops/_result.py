@@ -79,11 +79,13 @@ def assemble(values: Differentiable, scores: Scores, inputs: Inputs, options: Op
 
 def _renormalize(logits: Tensor, ids: Tensor, inv_temperature: Tensor) -> Tensor:
     """Column 0's log-probability among the columns that have an id."""
-    gaps = torch.where(ids[:, 1:] >= 0, (logits[:, 1:] - logits[:, :1]) * inv_temperature[:, None], ABSENT)
+    label = logits[:, :1]
+    rivals = (ids[:, 1:] >= 0) & (label != -torch.inf)
+    gaps = torch.where(rivals, (logits[:, 1:] - label) * inv_temperature[:, None], ABSENT)
     top = gaps.detach().amax(1).clamp(min=0)
     others = _sum_in_fixed_order((gaps - top[:, None]).exp())
-    # A label alone in its support has no gap through which a NaN logit would show.
-    visible = torch.where(logits[:, 0].isfinite(), 0, logits[:, 0] * 0)
+    # A label without rivals has no gap through which a ban (-inf) or an overflow (NaN) would show.
+    visible = torch.where(label == -torch.inf, label.detach(), label * 0)[:, 0]
     return visible - top - torch.log1p(others + torch.expm1(-top))
 
 

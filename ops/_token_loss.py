@@ -80,7 +80,7 @@ def _flatten(name: str, x: Tensor, labels: Tensor) -> Tensor:
 
 
 def _total_loss(loss_fn: LossFunction, chunk: LogProbs, columns: Sequence[Tensor], scored: Tensor) -> Tensor:
-    losses = loss_fn(chunk, *columns)
+    losses = loss_fn(map_fields(Tensor.clone, chunk), *columns)  # which may change its copy
     if not isinstance(losses, Tensor) or losses.shape != scored.shape:
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(f"loss_fn must return one loss per token, shape {tuple(scored.shape)}, but gave {got}")
@@ -103,6 +103,21 @@ def _refuse_other_parameters(loss: Tensor, leaves: Sequence[Tensor]) -> None:
         pending.extend(child for child, _ in node.next_functions)
 
 
+def _with_version(x: Tensor) -> tuple[Tensor, int]:
+    return x.detach(), x._version
+
+
+def _if_unchanged(saved: tuple[Tensor, int]) -> Tensor:
+    """Autograd's own check, which any saved-tensor hook turns off."""
+    x, version = saved
+    if x._version != version:
+        raise RuntimeError(
+            f"loss_fn changed a tensor in place, of shape {tuple(x.shape)}, that its gradient needs. "
+            "Write `x = x * y` for `x *= y`"
+        )
+    return x
+
+
 def _differentiate(
     loss_fn: LossFunction, scores: Scores, columns: Sequence[Tensor], chunk: Inputs, call: Call
 ) -> tuple[Tensor, LogProbs, Differentiable]:
@@ -111,10 +126,10 @@ def _differentiate(
     values = Differentiable(*(None if x is None else x.detach().requires_grad_() for x in values))
     leaves = [x for x in values if x is not None]
     # This small graph is used up here. The hooks hide it from those of activation checkpointing.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_with_version, _if_unchanged):
         result = assemble(values, scores, chunk, call.options, call.support_width)
         scored = chunk.labels != call.options.ignore_index
-        loss = _total_loss(loss_fn, map_fields(Tensor.clone, result), columns, scored)
+        loss = _total_loss(loss_fn, result, columns, scored)
     if not loss.requires_grad:
         return loss, result, Differentiable(None, None, None, None)
     _refuse_other_parameters(loss, leaves)
@@ -179,7 +194,8 @@ class _OnePass(torch.autograd.Function):
         leaves, ctx.slab_structure = tree_flatten(slab if needs_weight else None)
         ctx.slab_constants = [None if isinstance(x, Tensor) else x for x in leaves]
         slab_tensors = [x if isinstance(x, Tensor) else None for x in leaves]
-        ctx.save_for_backward(weight, d_hidden, d_weight, d_bias, *slab_tensors)
+        any_scored = (inputs.labels != options.ignore_index).any()
+        ctx.save_for_backward(weight, d_hidden, d_weight, d_bias, any_scored, *slab_tensors)
         ctx.options, ctx.wiring = options, call.wiring
         ctx.dtypes = hidden.dtype, None if bias is None else bias.dtype
         return loss
@@ -187,7 +203,8 @@ class _OnePass(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         refuse_double_backward()
-        weight, d_hidden, d_weight, d_bias, *slab_tensors = ctx.saved_tensors
+        weight, d_hidden, d_weight, d_bias, any_scored, *slab_tensors = ctx.saved_tensors
+        scale = torch.where(any_scored, scale, 0)  # a mean over no tokens has a scale of inf
         leaves = [c if x is None else x for x, c in zip(slab_tensors, ctx.slab_constants, strict=True)]
         slab: Slab | None = tree_unflatten(leaves, ctx.slab_structure)
         options, (hidden_dtype, bias_dtype) = ctx.options, ctx.dtypes

@@ -100,6 +100,7 @@ class LogitGrad(NamedTuple):
     """
 
     live: Tensor  # [N] bool: scored, and with some gradient. The other rows hold anything.
+    log_probs: Tensor  # [N]
     maximum: Tensor  # [N]
     a: Tensor | None  # [N]; None when only the pins have gradient
     b: Tensor | None  # [N]; None when the entropy has none

@@ -20,6 +20,11 @@ def ids(*shape):
     return zeros(*shape, dtype=torch.long)
 
 
+class Quantized(torch.Tensor):
+    def __tensor_flatten__(self):  # what marks a wrapper of other tensors
+        return ["values", "scales"], None
+
+
 MISTAKES = [
     ("hidden", lambda: [[1.0]], TypeError, "must be a torch.Tensor, got list"),
     ("hidden", lambda: zeros(2, 2, 48, dtype=torch.float64), TypeError, "float64"),
@@ -30,6 +35,7 @@ MISTAKES = [
     ("weight", lambda: zeros(0, 48), ValueError, "V > 0"),
     ("weight", lambda: zeros(300, 48, dtype=torch.int8), TypeError, "int8"),
     ("weight", lambda: zeros(300, 48, device="meta"), ValueError, "is on meta"),
+    ("weight", lambda: zeros(300, 48).as_subclass(Quantized), TypeError, "is a Quantized"),
     ("labels", lambda: zeros(2, 2), TypeError, "float32"),
     ("labels", lambda: ids(4), ValueError, r"needs \(2, 2\)"),
     ("bias", lambda: zeros(299), ValueError, r"must be \(300,\)"),

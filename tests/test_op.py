@@ -1,10 +1,11 @@
 """linear_logprobs against the oracle, option by option."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
-from cases import DEVICE, assert_grads, assert_same_bits, assert_values, check, make, rand, run
+from cases import DEVICE, assert_grads, assert_same_bits, assert_values, check, from_logits, ints, make, rand, run
 from oracle import oracle
 from torch.utils.checkpoint import checkpoint
 
@@ -122,6 +123,22 @@ def test_fp16_gradients_neither_underflow_nor_overflow(backend, scale):
     _, got = run(linear_logprobs, *args, temperature=temperature, backend=backend)
     _, want = run(oracle, *args, temperature=temperature)
     assert_grads(got[1:], want[1:], 1e-3)
+
+
+def test_fp16_a_greedy_token_costs_the_others_no_accuracy(backend):
+    """Its 1 / T is 1e8, but it has no gradient, so it must not set the scale of an fp16 slab."""
+    hidden, weight, labels = make((8,), v=1200, dtype=torch.float16)
+    labels[0] = (weight.float() @ hidden[0].float()).argmax()
+    temperature = torch.ones(8, device=hidden.device).index_fill(0, ints(0), 0)
+    check(hidden, weight / 8, labels, backend, temperature=temperature)
+
+
+@pytest.mark.parametrize("gap", [20, 30])
+def test_fp16_confident_tokens_keep_their_gradient(backend, gap):
+    args = *from_logits([gap, 0], torch.float16), ints(0)
+    _, (_, d_weight) = run(linear_logprobs, *args, lambda out: out.log_probs.sum() * 2**40, backend=backend)
+    want = 2**40 / (1 + math.exp(gap))
+    assert d_weight[:, 0].tolist() == pytest.approx([want, -want], rel=2e-3)
 
 
 def test_same_bits_on_every_call(backend):

@@ -238,3 +238,32 @@ def test_mistakes_are_refused_before_any_collective():
             linear_logprobs(hidden, weight, labels, group=dist.group.WORLD, sequence_parallel=True)
         with pytest.raises(ValueError, match="vocab_size must be from 1 to 600"):
             linear_logprobs(hidden, weight, labels, group=dist.group.WORLD, vocab_size=601)
+
+
+@on_ranks(2)
+def test_inputs_may_be_results_of_asynchronous_collectives(backend):
+    """DTensor's parallel layers return these wrappers, which have no memory for a kernel to read."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    *head, labels = make(dtype=torch.bfloat16)
+    leaves = [*head, rand(300)]
+    want, want_grads = run(linear_logprobs, *head, labels, bias=leaves[2], backend=backend)
+    hidden, weight, bias = leaves = [AsyncCollectiveTensor(x.detach()).requires_grad_() for x in leaves]
+    out = linear_logprobs(hidden, weight, AsyncCollectiveTensor(labels), bias=bias, backend=backend)
+    assert_same_bits([out, torch.autograd.grad(weighted_loss(out), leaves)], [want, want_grads])
+
+
+@on_ranks(2)
+def test_the_advice_for_an_fsdp_weight_gives_the_data_parallel_gradient():
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Partial, Shard, distribute_tensor
+
+    hidden, weight, labels = make((2, 8))
+    mesh, rank = DeviceMesh.from_group(dist.group.WORLD, DEVICE.type), dist.get_rank()
+    sharded = distribute_tensor(weight, mesh, [Shard(0)]).requires_grad_()
+    with pytest.raises(TypeError, match=r"full_tensor\(grad_placements=\[Partial\('avg'\)\]\)"):
+        linear_logprobs(hidden[rank], sharded, labels[rank])
+    whole = sharded.full_tensor(grad_placements=[Partial("avg")])
+    linear_logprobs(hidden[rank], whole, labels[rank]).log_probs.sum().backward()
+    _, want = run(oracle, hidden, weight, labels, lambda out: out.log_probs.sum() / 2)
+    assert_grads([sharded.grad.full_tensor()], want[1:], 2e-5)

@@ -125,6 +125,26 @@ def test_support_without_entropy_reads_no_other_row(backend):
     assert_same_bits(linear_logprobs(hidden, weight, labels % 20, **options), want)
 
 
+@pytest.mark.parametrize("entropy", [False, True])
+def test_a_banned_label_in_its_support_harms_no_other_token(backend, entropy):
+    hidden, weight, _ = make((2,), v=3)
+    options = {"bias": torch.tensor([0, 0, -math.inf], device=DEVICE), "entropy": entropy}
+    args, support = (hidden, weight, ints(2, 0), lambda out: out.log_probs[1]), ints([0, 1], [0, 1])
+    out, grads = run(linear_logprobs, *args, support_ids=support, backend=backend, **options)
+    assert out.log_probs[0] == -math.inf
+    assert_grads(grads, run(oracle, *args, support_ids=support, mask=ints(0, 1), **options)[1], 2e-5)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_an_overflow_shows_when_the_label_is_alone_in_its_support(backend, value):
+    hidden, weight, _ = make((2,), v=3)
+    hidden[0, 0] = value
+    options = {"support_ids": ints([2, -1], [0, 1]), "entropy": False, "backend": backend}
+    out, (d_hidden, d_weight) = run(linear_logprobs, hidden, weight, ints(2, 0), **options)
+    assert out.log_probs.isfinite().tolist() == d_hidden.isfinite().all(1).tolist() == [False, True]
+    assert not d_weight.isfinite().all()
+
+
 @pytest.mark.parametrize("logit_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_logit_dtype(backend, logit_dtype):
     """Small integers over powers of two, so that the unrounded logits are exact and round the same everywhere."""

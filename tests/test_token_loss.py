@@ -247,3 +247,35 @@ def test_mistakes_are_refused():
     ]:
         with pytest.raises(error, match=message):
             linear_token_loss(*args, *rest, backend="unfused", **options)
+
+
+def test_a_loss_that_overwrites_what_its_gradient_needs_is_refused():
+    def in_place(out):
+        return out.log_probs.exp().mul_(2)
+
+    with pytest.raises(RuntimeError, match="loss_fn changed a tensor in place"):
+        run(one_pass(in_place), *make(), backend="unfused")
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_loss_that_changes_its_chunk_leaves_the_result_alone(grad):
+    hidden, weight, labels = make()
+    _, out = linear_token_loss(hidden.requires_grad_(grad), weight, labels, lambda out: out.log_probs.sub_(1))
+    assert_values(out, oracle(hidden, weight, labels))
+
+
+def test_a_mean_over_no_scored_token_has_zero_gradients(backend):
+    hidden, weight, labels = make()
+    mean = one_pass(sft, scale=torch.inf)  # 1 / 0 tokens
+    _, grads = run(mean, hidden, weight, torch.full_like(labels, -100), bias=rand(300), backend=backend)
+    assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.parametrize("mask", [None, rand(37) > 0.3], ids=["all", "masked"])
+def test_saved_tensors_may_come_back_contiguous(backend, mask):
+    """As they do from activation offloading. Neither V nor H gives rows that TMA can read."""
+    args, options = make(h=50, v=301, dtype=torch.bfloat16), {"mask": mask, "backend": backend}
+    _, want = run(one_pass(sft), *args, **options)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        _, got = run(one_pass(sft), *args, **options)
+    assert_same_bits(got, want)
