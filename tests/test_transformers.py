@@ -242,6 +242,31 @@ def test_packed_sequences_do_not_score_each_other(device):
     close(out.log_probs.view(2, 4), from_logits(model, apart)[0])
 
 
+def test_packed_sequences_with_multimodal_positions(device):
+    """Of the four axes that Qwen's models take, the first is the text's, and marks the sequences."""
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.Qwen3_5TextConfig(**sizes, layer_types=["full_attention"], num_key_value_heads=2)
+    model = transformers.Qwen3_5ForCausalLM(config).to(device)
+    ids, positions = torch.arange(10, 18, device=device)[None], torch.arange(8, device=device)[None] % 4
+    flat, axes = (
+        causal_lm_logprobs(model, {"input_ids": ids, "position_ids": x}, backend="unfused").log_probs
+        for x in (positions, positions.expand(4, 1, 8))
+    )
+    assert flat[0, 4] == 0
+    close(axes, flat)
+
+
+@pytest.mark.parametrize("extra", ["position_ids", "use_cache"])
+def test_the_token_after_a_gap_is_scored(extra, device):
+    model, mask = tiny_model("llama", device), torch.tensor([[1, 1, 0, 0, 1, 1], [0, 1, 1, 0, 1, 0]], device=device)
+    batch = {"input_ids": torch.arange(10, 22, device=device).view(2, 6), "attention_mask": mask}
+    options = {"temperature": torch.linspace(0.5, 2, 6, device=device)[None], "backend": "unfused"}
+    more = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "use_cache": False}
+    want = causal_lm_logprobs(model, batch, **options).log_probs
+    assert (want != 0).sum(1).tolist() == [3, 2]
+    close(causal_lm_logprobs(model, batch | {extra: more[extra]}, **options).log_probs, want)
+
+
 def test_inputs_embeds_get_their_gradient(device):
     model, batch = tiny_model("llama", device), padded_batch(device)
     embeds = model.get_input_embeddings()(batch["input_ids"])
@@ -290,8 +315,11 @@ def test_vision_language_model(device):
     ids, attended = batch["input_ids"], batch["attention_mask"]
     ids[:, 4] = 1  # one patch an image
     out = causal_lm_logprobs(model, batch, backend="unfused")
-    wanted = model(**batch).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    close(out.log_probs[:, 1:], wanted * attended[:, 1:] * attended[:, :-1])
+    log_p, wanted = model(**batch).logits.log_softmax(-1), torch.zeros_like(out.log_probs)
+    for b, row in enumerate(attended):
+        (where,) = row.nonzero(as_tuple=True)
+        wanted[b, where[1:]] = log_p[b, where[:-1], ids[b, where[1:]]]
+    close(out.log_probs, wanted)
 
 
 def test_an_error_leaves_the_model_as_it_was(device):

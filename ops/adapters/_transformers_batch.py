@@ -10,6 +10,7 @@ from logitless import LogProbs
 from logitless._result import map_fields
 
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
+FORCED_INPUTS = {"use_cache": False, "return_dict": True}
 _REFUSED = {
     "past_key_values": "pass whole sequences",
     "cache_params": "pass whole sequences",
@@ -26,19 +27,16 @@ class Batch:
         attended: Any = self.inputs.get("attention_mask")
         padded = isinstance(attended, Tensor) and attended.ndim == 2
         attended = attended.to(labels.device).bool() if padded else torch.ones_like(labels, dtype=torch.bool)
-        order = torch.arange(labels.shape[1], device=labels.device).expand_as(labels)
-        if padded and self.inputs.keys() <= _TEXT_INPUTS:
-            # With the padding moved to the right, any kind of position embedding sees the unpadded sequence.
-            order = (~attended).argsort(dim=1, stable=True)
-            self.inputs = {name: _take(value, order) for name, value in self.inputs.items()}
-            attended = _take(attended, order)
-        self.targets = order.roll(-1, 1)
-
-        scored = attended & attended.roll(-1, 1)
+        # With the padding moved to the right, each token but the last predicts its neighbour.
+        order = (~attended).argsort(dim=1, stable=True)
+        self.targets, scored = order.roll(-1, 1), _take(attended, order).roll(-1, 1)
         scored[:, -1:] = False
-        positions = self.inputs.get("position_ids")
-        if isinstance(positions, Tensor) and positions.ndim == 2:
-            scored &= (positions.roll(-1, 1) > positions).to(labels.device)  # a packed sequence ends here
+        if padded and self.inputs.keys() <= _TEXT_INPUTS:  # any position embedding then sees the bare sequence
+            self.inputs = {name: _take(value, order) for name, value in self.inputs.items()}
+        else:
+            self.targets, scored = (_take(x, order.argsort(dim=1)) for x in (self.targets, scored))
+        if (positions := _text_positions(self.inputs.get("position_ids"), labels)) is not None:
+            scored &= _take(positions, self.targets) > positions  # else a packed sequence ends here
         self.labels = torch.where(scored, _take(labels, self.targets), options.get("ignore_index", -100))
         self.options = {name: self._line_up(name, value) for name, value in options.items()}
 
@@ -66,7 +64,7 @@ def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
     """The model's inputs, and the tokens to score."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch is a {type(batch).__name__}. Pass a mapping, such as {{'input_ids': ids}}")
-    inputs = {name: value for name, value in batch.items() if value is not None}
+    inputs = {name: value for name, value in batch.items() if value is not None and name not in FORCED_INPUTS}
     for name in inputs.keys() & _REFUSED.keys():
         raise ValueError(f"batch holds {name!r}, which is not supported. Remove it and {_REFUSED[name]}")
     source = "labels" if "labels" in inputs else "input_ids"
@@ -84,6 +82,13 @@ def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
                 "Give them the same batch and sequence sizes, with labels unshifted"
             )
     return inputs, labels
+
+
+def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:
+    """Multimodal positions are [3, b, s], which tell nothing of packing, or [4, b, s] with the text's first."""
+    if not isinstance(positions, Tensor) or positions.ndim > 2 and len(positions) != 4:
+        return None
+    return (positions[0] if positions.ndim > 2 else positions).to(labels.device).expand_as(labels)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from logitless import LogProbs, linear_logprobs
 from logitless._result import map_fields
 from logitless._wiring import WiredWeight
 
-from ._transformers_batch import Batch
+from ._transformers_batch import FORCED_INPUTS, Batch
 from ._transformers_head import HeadCall, Transform
 
 __all__ = ["causal_lm_logprobs"]
@@ -102,7 +102,7 @@ def _try_fused(
 
 
 def _logits(model: nn.Module, rows: Batch) -> Tensor:
-    return model(**rows.inputs | {"use_cache": False, "return_dict": True}).logits
+    return model(**rows.inputs | FORCED_INPUTS).logits
 
 
 def _causal_lm(model: nn.Module) -> Any:
