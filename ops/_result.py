@@ -31,6 +31,11 @@ class LogProbs:
     top_ids: Tensor | None = None
     top_log_probs: Tensor | None = None
 
+    @property
+    def device(self) -> torch.device:
+        """Megatron's schedules ask a step's output for it."""
+        return self.log_probs.device
+
 
 def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
     """Applies `function` to each field that is set, taken from all the results at once."""

@@ -110,3 +110,10 @@ def test_values_in_the_wrong_layout():
     for method, values in [(layout.shard, ids.T), (layout.per_sample, ids[0]), (layout.restore, ids)]:
         with pytest.raises(ValueError, match="values has shape"):
             method(values)
+
+
+def test_another_default_device_changes_nothing():
+    ids, lengths = torch.arange(8).view(2, 4), torch.tensor([3, 4])
+    with torch.device("meta"):
+        layout = TokenLayout.packed(ids, lengths=lengths)
+    assert layout.input_ids.tolist() == [[0, 1, 2, 4, 5, 6, 7]]

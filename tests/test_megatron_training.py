@@ -9,11 +9,12 @@ import megatron_checks as checks
 import megatron_models as models
 from megatron.core import __version__, dist_checkpointing
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from logitless.megatron import patch
+from logitless.megatron import forward_logprobs, patch
 
 SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
 
@@ -240,3 +241,31 @@ def test_multi_token_prediction_variants(config, reason):
     checks.skip_without(*config)
     for mode in checks.MODES[:2]:
         checks.on_ranks(multi_token_prediction, mode, reason, **config)
+
+
+def collect_log_probs(**config):
+    model, batch = models.wrap(models.build_gpt(**config)), checks.make_batch()
+
+    def forward_step(_, model):
+        out = forward_logprobs(model, *batch.args, labels=batch.labels, temperature=batch.temperature, mask=batch.mask)
+        return out, lambda out, non_loss_data: out
+
+    b, s = batch.labels.shape
+    with torch.no_grad():
+        (out,) = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=iter([batch]),
+            model=[model],
+            num_microbatches=1,
+            seq_length=s,
+            micro_batch_size=b,
+            forward_only=True,
+            collect_non_loss_data=True,
+        )
+        want = checks.stock_logprobs(model(*batch.args), batch)
+    checks.assert_same({"log_probs": out.log_probs}, {"log_probs": want.log_probs})
+
+
+def test_the_schedule_collects_log_probs_of_a_mixture_of_experts():
+    """It then asks the step's output for its device."""
+    checks.on_ranks(collect_log_probs, num_moe_experts=2, moe_router_topk=1, moe_router_pre_softmax=True)

@@ -22,7 +22,7 @@ class TokenLayout:
         # Sequence i is lengths[i] entries of the flattened ids from starts[i], padded to slots[i].
         cp = _size(cp_group)
         sample = torch.repeat_interleave(slots // cp)
-        position = torch.arange(len(sample)) - _offsets(slots // cp)[sample]
+        position = torch.arange(len(sample), device="cpu") - _offsets(slots // cp)[sample]
         if cp > 1:  # rank r holds pieces r and 2·cp − 1 − r of the 2·cp pieces of each sequence
             piece, rank = (slots // (2 * cp))[sample], dist.get_rank(cp_group)
             position = position + piece * torch.where(position < piece, rank, 2 * cp - 2 - rank)
@@ -161,7 +161,7 @@ def _round_up(sizes: Tensor, multiple_of: int, cp_group: Any) -> Tensor:
 
 
 def _counts(name: str, values: Counts) -> Tensor:
-    counts = torch.as_tensor(values).cpu()
+    counts = torch.as_tensor(values, device="cpu")
     if counts.ndim != 1 or len(counts) == 0 or counts.is_floating_point() or (counts < 0).any():
         raise ValueError(f"{name} is {counts.tolist()}; pass a flat list or tensor of token counts")
     return counts.long()
@@ -191,7 +191,7 @@ def _is_batch(ids: Tensor, sizes: Tensor) -> bool:
 def _starts(ids: Tensor, sizes: Tensor, slots: Tensor) -> Tensor:
     """Where each sequence begins in the flattened ids."""
     if _is_batch(ids, sizes):
-        return torch.arange(len(sizes)) * ids.shape[1]
+        return torch.arange(len(sizes), device="cpu") * ids.shape[1]
     for strides in (sizes, slots):
         if ids.shape in ((int(strides.sum()),), (1, int(strides.sum()))):
             return _offsets(strides)[:-1]
