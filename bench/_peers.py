@@ -86,10 +86,10 @@ def _verl_unfused(place: Place) -> Score:
     _megatron_group(place)
 
     def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-        logits = hidden @ weight.T
+        logits = (hidden @ weight.T).float()  # as Float16Module hands them to verl's engine
         copy = logits.clone()  # as verl's engine does: both functions write to their input
         entropy = vocab_parallel_entropy(logits)
-        return vocab_parallel_log_probs_from_logits(copy, labels), entropy.float()
+        return vocab_parallel_log_probs_from_logits(copy, labels), entropy
 
     return score
 

@@ -84,8 +84,9 @@ class Session:
     def _warm(self, cells: list[Cell]) -> str:
         home, peer = _home(cells[0]), PEERS.get(cells[0].contender)
         for cell in cells:
-            # An eager peer would only crowd the others off the card: a few tokens start it up.
-            shape = cell.shape.with_tokens(16) if peer and peer.eager else cell.shape
+            # An eager peer would only crowd the others off the card: a few tokens start it up. With fewer
+            # than these, a helper that it compiles for dynamic shapes would keep a plan that is slow on many.
+            shape = cell.shape.with_tokens(min(512, cell.shape.tokens)) if peer and peer.eager else cell.shape
             for _ in range(_TRIES_FOR_ROOM):
                 answer = None if self._late() else self._runners[home].ask("warm", shape, cell.case)
                 if not isinstance(answer, Failure) or answer.status != "out of memory":
