@@ -113,21 +113,9 @@ def convert_kept(
 ) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
     args = _Arguments(coefficients, transform)
-    _from_kept[(ceil_div(slab.shape[1], STRIP[1]),)](
-        args,
-        kept,
-        rows,
-        slab,
-        slab.stride(0),
-        kept.m.stride(0),
-        tiles.n,
-        STRIP[0],
-        STRIP[1],
-        num_warps=STRIP[2],
+    _from_kept[(ceil_div(slab.shape[1], 64),)](
+        args, kept, rows, slab, slab.stride(0), kept.m.stride(0), tiles.n, BLOCK_ROWS=128, BLOCK_COLUMNS=64, num_warps=4
     )
-
-
-STRIP = (128, 64, 4)
 
 
 @triton.jit(do_not_specialize=["first_id", "columns", "width"])
