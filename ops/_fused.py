@@ -98,9 +98,9 @@ class _DenseSlab(NamedTuple):
 
     def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
         # The one-pass loss saves a slab, and a hook that offloads saved tensors may drop their rows' padding.
-        operands = self.values, self.hidden.packed, self.hidden.unpacked
-        values, packed, unpacked = (x if x is None else as_operand(x, x.dtype) for x in operands)
-        hidden = self.hidden._replace(packed=packed, unpacked=unpacked)
+        dtype, (packed, unpacked, *place) = self.values.dtype, self.hidden
+        values = as_operand(self.values, dtype)
+        hidden = Packed(as_operand(packed, dtype), None if unpacked is None else as_operand(unpacked, dtype), *place)
         with _on_device_of(values):
             products.weight_grad(values, hidden, self.rows, _output(sink, self.unscale), self.tiles, share_device)
 
