@@ -26,8 +26,8 @@ def _rounded_product(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Transform) -> tl.tensor:
     """`columns` and `real` (whether the column exists) broadcast against x."""
-    if transform.softcap is not None:
-        x += x * 0  # an overflow becomes NaN, which the cap cannot hide
+    if transform.softcap is not None or transform.bias is not None:
+        x += x * 0  # an overflow becomes NaN, which can pass neither for the cap nor for a ban
     if transform.bias is not None:
         x += tl.load(transform.bias + columns, mask=real, other=0).to(tl.float32)
     if transform.round_like is not None:

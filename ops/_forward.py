@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ._backend import get_backend
 from ._parallel import gather_summaries
 from ._types import Inputs, Options, Scores, Statistics
 from ._unfused import merge_top, restore_infinity
+from .kernels.constants import ABSENT
 
 
 def empty_scores(inputs: Inputs, options: Options) -> Scores:
@@ -19,16 +19,6 @@ def empty_scores(inputs: Inputs, options: Options) -> Scores:
         top_logits=new(n, options.top_k) if options.top_k else None,
         top_ids=new(n, options.top_k, dtype=torch.int32) if options.top_k else None,
     )
-
-
-def _label_statistics(logit: Tensor, inputs: Inputs) -> Tensor:
-    """Without a pass over the vocabulary: the label's logit, and a NaN log-prob that shows backward an overflow."""
-    statistics = logit.new_zeros(len(Statistics._fields), logit.shape[0])
-    rows = Statistics(*statistics)
-    rows.label_logit.copy_(logit)
-    may_be_banned = inputs.bias is not None or inputs.weight is None
-    rows.log_probs.copy_((logit.clamp(min=0) if may_be_banned else logit) * 0)
-    return statistics
 
 
 def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Scores, Any]:
@@ -46,7 +36,9 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Score
         statistics = backend.finish(ranks.partial, inputs, options)
     else:
         assert picked is not None
-        statistics = _label_statistics(picked[:, 0], inputs)
+        statistics = picked.new_zeros(len(Statistics._fields), n)
+        may_be_banned = inputs.bias is not None or inputs.weight is None  # else -inf is an overflow
+        Statistics(*statistics).label_logit.copy_(picked[:, 0].clamp(min=ABSENT) if may_be_banned else picked[:, 0])
 
     top_logits = top_ids = None
     if ranks.top_logits is not None and ranks.top_ids is not None:

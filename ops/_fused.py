@@ -143,10 +143,14 @@ def _fit_fp16(grad: LogitGrad) -> tuple[LogitGrad, Tensor]:
     """Scales the gradient by a power of two to just under fp16's largest number, and returns the inverse."""
     assert grad.a is not None
     pins = torch.where(grad.pin_ids >= 0, grad.pin_values, 0).abs().amax(1)
-    # Off the label, exp(d) is at most (1 − p) / p. The floor keeps the scaled a and b finite.
-    peak = (-grad.log_probs).expm1().clamp(2**-100, 1)
-    factor = grad.a.abs() if grad.b is None else grad.a.abs() + grad.b.abs() * (1 - peak.log())
-    bound = torch.maximum(pins, peak * factor)
+    # Off the label, exp(d) ≤ (1 − p) / p and exp(d)·|d| ≤ ent·Z. The floors keep the scaled a and b finite.
+    stats = grad.statistics
+    peak = (-stats.log_probs).expm1().clamp(2**-100, 1)
+    dense = grad.a.abs() * peak
+    if grad.b is not None:
+        spread = torch.minimum(peak * (1 - peak.log()), stats.entropy * stats.log_sum.exp())
+        dense = dense + grad.b.abs() * spread.clamp(min=2**-94)
+    bound = torch.maximum(pins, dense)
     largest = torch.where(grad.live, bound.nan_to_num(0, 0), 0).amax()
     unscale = torch.exp2(largest.log2().ceil().clamp(min=-100) - 15)
     b = None if grad.b is None else grad.b / unscale
@@ -156,7 +160,7 @@ def _fit_fp16(grad: LogitGrad) -> tuple[LogitGrad, Tensor]:
 def _by_slot(grad: LogitGrad, rows: Rows) -> Coefficients:
     live = torch.arange(rows.token.shape[0], device=rows.token.device) < rows.live_count[0]
     token = torch.where(live, rows.token, 0)
-    stacked = torch.stack([x for x in (grad.maximum, grad.a, grad.b) if x is not None])
+    stacked = torch.stack([x for x in (grad.statistics.maximum, grad.a, grad.b) if x is not None])
     maximum, a, *b = torch.where(live, stacked[:, token], 0)
     return Coefficients(rows.rate, maximum, a, b[0] if b else None)
 

@@ -25,8 +25,9 @@ def logit_grad(
     log_p = stats.log_probs.clamp(min=MIN_EXPONENT)
     values = (log_p.exp() * (flat - e * log_p) - g * log_p.expm1()) * inv_temperature
     ids, logits = labels, stats.label_logit
-    # A clipped loss gives a NaN token no gradient, but the trainer's overflow check must still see it.
-    has_grad = (g != 0) | (e != 0) | (r != 0) | stats.log_probs.isnan()
+    # A clipped loss gives a token that overflowed no gradient, but the trainer's overflow check must still see it.
+    values += logits * 0
+    has_grad = (g != 0) | (e != 0) | (r != 0) | values.isnan()
     if inputs.ids is not None and picked is not None and upstream.picked is not None:
         log_p = ((picked - stats.maximum) * inv_temperature - stats.log_sum).clamp(MIN_EXPONENT, 0)
         values = torch.cat([values, log_p.exp() * (flat - g - e * log_p) * inv_temperature], 1)
@@ -43,8 +44,7 @@ def logit_grad(
     factor = (-stats.log_sum).exp() * (inv_temperature * options.logit_scale)
     return LogitGrad(
         live=(has_grad & (labels != options.ignore_index))[:, 0],
-        log_probs=stats.log_probs[:, 0],
-        maximum=stats.maximum[:, 0],
+        statistics=Statistics(*statistics),
         a=((flat - g + e * stats.log_sum) * factor)[:, 0] if dense else None,
         b=(-e * factor)[:, 0] if upstream.entropy is not None else None,
         pin_ids=ids,

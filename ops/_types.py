@@ -72,7 +72,7 @@ class Statistics(NamedTuple):
     maximum: Tensor  # M
     log_sum: Tensor  # log Z
     sum_p_squared: Tensor
-    label_logit: Tensor
+    label_logit: Tensor  # ABSENT if the label is banned; not finite only after an overflow
 
 
 class Scores(NamedTuple):
@@ -96,12 +96,11 @@ class Differentiable(NamedTuple):
 class LogitGrad(NamedTuple):
     """The gradient of W·h + bias, as a few numbers a token.
 
-    With d = (x − maximum) / T it is exp(d)·(a + b·d) times the softcap's slope, except at the pinned ids.
+    With d = (x − M) / T it is exp(d)·(a + b·d) times the softcap's slope, except at the pinned ids.
     """
 
     live: Tensor  # [N] bool: scored, and with some gradient. The other rows hold anything.
-    log_probs: Tensor  # [N]
-    maximum: Tensor  # [N]
+    statistics: Statistics
     a: Tensor | None  # [N]; None when only the pins have gradient
     b: Tensor | None  # [N]; None when the entropy has none
     pin_ids: Tensor  # [N, 1 + P] global, no id twice in a row; -1 for none

@@ -30,8 +30,8 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _transform(raw: Tensor, columns: slice | Tensor, inputs: Inputs, options: Options) -> Tensor:
     x = raw
-    if options.softcap is not None and inputs.weight is not None:
-        x = x + x * 0  # an overflow becomes NaN, which the cap cannot hide
+    if inputs.weight is not None:
+        x = x + x * 0  # an overflow becomes NaN, which can pass neither for the cap nor for a ban
     if inputs.bias is not None:
         x = x + inputs.bias[columns].float()
     if options.logit_dtype is not None:
@@ -205,10 +205,10 @@ def _gradient(
 ) -> Tensor:
     # One spare column takes the pins that lie elsewhere.
     width = columns.stop - columns.start
-    block = grad.maximum.new_zeros(len(tokens), width + 1)
+    block = grad.pin_values.new_zeros(len(tokens), width + 1)
     if grad.a is not None:
         x = _logits(tokens, columns, inputs, options) if kept is None else kept[tokens, columns]
-        d = ((x - grad.maximum[tokens, None]) * inputs.inv_temperature[tokens, None]).clamp(MIN_EXPONENT, 0)
+        d = ((x - grad.statistics.maximum[tokens, None]) * inputs.inv_temperature[tokens, None]).clamp(MIN_EXPONENT, 0)
         factor = grad.a[tokens, None] if grad.b is None else grad.a[tokens, None] + grad.b[tokens, None] * d
         block[:, :width] = d.exp() * factor
         if options.softcap is not None:
@@ -221,7 +221,7 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Tensor | None
     live = grad.live.nonzero()[:, 0]
     # Kept logits are overwritten: a live token's new row is never after its old one.
     width = max(32, SLAB_BYTES // (4 * max(1, len(live)))) if kept is None else options.real_rows
-    buffer = grad.maximum.new_empty(len(live), min(width, options.real_rows)) if kept is None else kept
+    buffer = grad.pin_values.new_empty(len(live), min(width, options.real_rows)) if kept is None else kept
     for rows in reversed(_runs(options.real_rows, width)):
         values = buffer[:, : rows.stop - rows.start]
         for run in _runs(len(live), BLOCK_TOKENS):

@@ -133,6 +133,14 @@ def test_fp16_a_greedy_token_costs_the_others_no_accuracy(backend):
     check(hidden, weight / 8, labels, backend, temperature=temperature)
 
 
+def test_fp16_nor_does_one_whose_label_lost(backend):
+    hidden, weight, labels = make((8,), v=1200, dtype=torch.float16)
+    temperature = torch.ones(8, device=hidden.device).index_fill(0, ints(0), 0)
+    args = hidden, weight / 8, labels, lambda out: out.entropy.sum()
+    _, got = run(linear_logprobs, *args, temperature=temperature, backend=backend)
+    assert_grads(got, run(oracle, *args, temperature=temperature)[1], 1e-3)
+
+
 @pytest.mark.parametrize("gap", [20, 30])
 def test_fp16_confident_tokens_keep_their_gradient(backend, gap):
     args = *from_logits([gap, 0], torch.float16), ints(0)

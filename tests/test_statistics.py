@@ -145,6 +145,18 @@ def test_an_overflow_shows_when_the_label_is_alone_in_its_support(backend, value
     assert not d_weight.isfinite().all()
 
 
+@pytest.mark.parametrize("support", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_overflow_to_minus_infinity_is_not_taken_for_a_ban(backend, bias, support):
+    """Its token has no upstream gradient, as under PPO, where the ratio is then 0."""
+    hidden, weight, _ = make((2,), v=3)
+    hidden[0, 0], weight[:, 0] = -math.inf, 1
+    options = {"bias": rand(3) if bias else None, "support_ids": ints([2, 0], [0, 1]) if support else None}
+    args = hidden, weight, ints(2, 0), lambda out: out.log_probs[1]
+    _, grads = run(linear_logprobs, *args, entropy=False, backend=backend, **options)
+    assert not grads[0][0].isfinite().any() and not grads[1].isfinite().all()
+
+
 @pytest.mark.parametrize("logit_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_logit_dtype(backend, logit_dtype):
     """Small integers over powers of two, so that the unrounded logits are exact and round the same everywhere."""
