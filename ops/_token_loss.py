@@ -12,7 +12,7 @@ from ._autograd import needs_grad, outputs_of, refuse_double_backward
 from ._backward import slabs, weight_result, weight_sink
 from ._checks import check_tensor
 from ._forward import forward
-from ._logprobs import flat_logprobs
+from ._logprobs import flat_logprobs, linear_logprobs
 from ._parallel import gather_hidden, reduces_hidden_grad, start_hidden_reduction
 from ._result import LogProbs, assemble, map_fields, unflatten
 from ._types import Differentiable, Inputs, Scores, Sink, Slab
@@ -49,9 +49,10 @@ def linear_token_loss(
         return torch.compiler.disable(linear_token_loss)(hidden, weight, labels, loss_fn, *per_token, **options)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
-    if unknown := options.keys() - (parse.__kwdefaults__ or {}).keys():
+    defaults = linear_logprobs.__kwdefaults__ or {}
+    if unknown := options.keys() - defaults.keys():
         raise TypeError(f"unknown option {min(unknown)!r}: the options are those of linear_logprobs")
-    call = parse(hidden, weight, labels, **options)
+    call = parse(hidden, weight, labels, **defaults | options)
     columns = [_flatten(f"per_token[{i}]", x, labels) for i, x in enumerate(per_token)]
 
     inputs = call.inputs

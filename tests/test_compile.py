@@ -58,7 +58,8 @@ def test_inductor_with_autocast_and_a_frozen_weight():
 @pytest.mark.parametrize("options", [lambda n: {}, every_option], ids=["plain", "every option"])
 def test_opcheck(backend, options):
     hidden, weight, labels = make((3,))
-    call = parse(hidden.requires_grad_(), weight.requires_grad_(), labels, backend=backend, **options(3))
+    keywords = linear_logprobs.__kwdefaults__ | {"backend": backend} | options(3)
+    call = parse(hidden.requires_grad_(), weight.requires_grad_(), labels, **keywords)
     arguments = (hidden, *call.inputs[1:], *call.options)
     results = torch.library.opcheck(torch.ops.logitless.score, arguments)
     with torch.no_grad():

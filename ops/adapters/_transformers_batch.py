@@ -34,7 +34,8 @@ class Batch:
         if padded and self.inputs.keys() <= _TEXT_INPUTS:  # any position embedding then sees the bare sequence
             self.inputs = {name: _take(value, order) for name, value in self.inputs.items()}
         else:
-            self.targets, scored = (_take(x, order.argsort(dim=1)) for x in (self.targets, scored))
+            back = order.argsort(dim=1)
+            self.targets, scored = _take(self.targets, back), _take(scored, back)
         if (positions := _text_positions(self.inputs.get("position_ids"), labels)) is not None:
             scored &= _take(positions, self.targets) > positions  # else a packed sequence ends here
         self.labels = torch.where(scored, _take(labels, self.targets), options.get("ignore_index", -100))
