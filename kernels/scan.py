@@ -55,26 +55,26 @@ def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) ->
     at = first // x.shape[1] * args.stride + rows
     real = columns[None, :] < tile.n
     x = to_logits(x, columns[None, :], real, args.transform)
-    # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
-    if first + x.shape[1] > tile.n:
+    if args.candidates.best is not None:
         x = tl.where(real, x, ABSENT)
-    record_candidates(args.candidates, x, rows, columns, at)
+        record_candidates(args.candidates, x, rows, columns, at)
+    # Few tiles hold a label or the vocabulary's edge, and the others skip these passes over x.
     has_label = (label >= first) & (label < first + x.shape[1])
-    if tl.max(has_label.to(tl.int32), 0) > 0:
+    if (tl.max(has_label.to(tl.int32), 0) > 0) | (first + x.shape[1] > tile.n):
         is_label = columns[None, :] == label[:, None]
-        tl.store(args.label_logit + rows, tl.sum(tl.where(is_label, x, 0), 1), mask=has_label)
-        x = tl.where(is_label, ABSENT, x)
+        label_logit = tl.sum(tl.where(is_label, x, 0), 1)
+        x = tl.where(real & ~is_label, x, ABSENT)
+        tl.store(args.label_logit + rows, label_logit, mask=has_label)
 
     m = tl.max(x, 1)
     below = x - m[:, None]  # before scaling: the residue of one fused multiply-add overflows at tiny T
     exponent = below * rate[:, None]
     e = tl.exp2(exponent)
-    tl.store(args.parts.m + at, m)
-    tl.store(args.parts.s + at, tl.sum(e, 1))
-    if args.parts.t is not None:
-        tl.store(args.parts.t + at, tl.sum(e * below, 1))
-    if args.parts.q is not None:
-        tl.store(args.parts.q + at, tl.sum(e * e, 1))
+    # All sums come before any store, which is a branch that would keep the whole of e in registers.
+    statistics = (m, tl.sum(e, 1), tl.sum(e * below, 1), tl.sum(e * e, 1))
+    for i in tl.static_range(4):
+        if args.parts[i] is not None:
+            tl.store(args.parts[i] + at, statistics[i])
     return exponent
 
 
