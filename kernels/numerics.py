@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from . import constants, tiles
 
@@ -37,6 +38,17 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`narrow`, and back to fp32."""
+    if not INTERPRETED and tl.bfloat16 == DTYPE and is_cuda():
+        # The conversion of a single number would share the slow unit of exp2. That of a pair does not.
+        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
+    else:
+        result = narrow(x, DTYPE).to(tl.float32)
     return result
 
 

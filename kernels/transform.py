@@ -5,16 +5,26 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .numerics import ABSENT, narrow, tanh
+from .numerics import ABSENT, round_to, tanh
+from .tiles import Tiles
 
 
 class Transform(NamedTuple):
     """A step that is None is compiled out."""
 
+    regain: Any  # see `regain_for`
     bias: Any  # [columns], contiguous
     round_like: Any  # an empty tensor of the dtype to round to
     scale: Any
     softcap: Any
+
+
+def regain_for(tiles: Tiles, h: int) -> float | None:
+    """The factor that gives W·h back what it loses, on average, to tensor cores that truncate each partial sum.
+
+    Up to H = 4096 the loss is too small to be worth a multiplication.
+    """
+    return 1 + tiles.shrinkage * h if tiles.shrinkage and h > 4096 else None
 
 
 @triton.jit
@@ -26,12 +36,14 @@ def _rounded_product(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Transform) -> tl.tensor:
     """`columns` and `real` (whether the column exists) broadcast against x."""
+    if transform.regain is not None:
+        x = _rounded_product(x, transform.regain)
     if transform.softcap is not None or transform.bias is not None:
         x += x * 0  # an overflow becomes NaN, which can pass neither for the cap nor for a ban
     if transform.bias is not None:
         x += tl.load(transform.bias + columns, mask=real, other=0).to(tl.float32)
     if transform.round_like is not None:
-        x = narrow(x, transform.round_like.dtype.element_ty).to(tl.float32)
+        x = round_to(x, transform.round_like.dtype.element_ty)
     if transform.scale is not None:
         x = _rounded_product(x, transform.scale)
     if transform.softcap is not None:

@@ -18,7 +18,7 @@ from .kernels.rows import Rows, aligned, select_rows
 from .kernels.scan import Kept, scan
 from .kernels.slab import Coefficients, convert_kept, pin, recompute_slab
 from .kernels.tiles import Tiles, ceil_div, round_up, target_of, tiles_for
-from .kernels.transform import Transform
+from .kernels.transform import Transform, regain_for
 
 SLAB_BYTES = 300 * 2**20
 
@@ -37,13 +37,15 @@ def _operands(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Transfo
     assert inputs.weight is not None
     hidden = as_operand(inputs.hidden.detach(), options.dtype)
     weight = as_operand(inputs.weight.detach()[: options.real_rows], options.dtype)
+    tiles = tiles_for(target_of(hidden.device), options.dtype, options.tf32)
     transform = Transform(
+        regain=regain_for(tiles, hidden.shape[1]),
         bias=None if inputs.bias is None else aligned(inputs.bias.detach().float()),
         round_like=None if options.logit_dtype is None else hidden.new_empty(1, dtype=options.logit_dtype),
         scale=None if options.logit_scale == 1 else options.logit_scale,
         softcap=options.softcap,
     )
-    return hidden, weight, transform, tiles_for(target_of(hidden.device), options.dtype, options.tf32)
+    return hidden, weight, transform, tiles
 
 
 def _select(labels: Tensor, inputs: Inputs, options: Options) -> Rows:
@@ -80,6 +82,11 @@ def finish(partials: Tensor, inputs: Inputs, options: Options) -> Tensor:
 def _output(sink: Sink, unscale: Tensor | None = None) -> products.Output:
     write_to, add_to = (None, sink.out) if sink.add else (sink.out, None)
     return products.Output(write_to, add_to, sink.base, sink.scale, unscale, sink.out.shape[1])
+
+
+def _realigned(x: Tensor) -> Tensor:
+    """The one-pass loss saves a slab, and a hook that offloads saved tensors may drop their rows' padding."""
+    return as_operand(x, x.dtype)
 
 
 class _DenseSlab(NamedTuple):
