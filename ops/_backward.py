@@ -1,5 +1,6 @@
 """The backward pass: rebuild the logit gradient a slab at a time, and multiply each out."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -62,28 +63,32 @@ def backward(
     hidden, weight, bias = inputs[:3]
     inputs = gather_hidden(inputs, options)
     written_rows = options.real_rows if inputs.labels.shape[0] else 0
-    d_hidden = hidden.new_zeros(inputs.hidden.shape, dtype=torch.float32) if needs[0] else None
     d_weight = weight_sink(weight, wiring, written_rows) if weight is not None and needs[1] else None
     d_bias = bias.new_zeros(bias.shape) if bias is not None and needs[2] else None
 
-    wait = _multiply_out(slabs(upstream, statistics, picked, inputs, options), d_hidden, d_weight, d_bias, options)
+    new_d_hidden = functools.partial(hidden.new_zeros, inputs.hidden.shape) if needs[0] else None
+    wait = _multiply_out(slabs(upstream, statistics, picked, inputs, options), new_d_hidden, d_weight, d_bias, options)
     # The slab's memory is free again by now, so this cast does not raise the peak.
     return None if wait is None else wait().to(hidden.dtype), weight_result(d_weight, wiring), d_bias
 
 
 def _multiply_out(
     slabs: Iterator[Slab],
-    d_hidden: Tensor | None,
+    new_d_hidden: Callable[..., Tensor] | None,
     d_weight: Sink | None,
     d_bias: Tensor | None,
     options: Options,
 ) -> Callable[[], Tensor] | None:
     """Fills the gradients. The reduction of dH starts before the last slab's dW, and is returned unfinished."""
-    wait = None
+    d_hidden = wait = None
     for slab in slabs:
         rows = slice(slab.start, slab.stop)
-        if d_hidden is not None:
-            slab.hidden_grad(Sink(d_hidden, add=True))
+        if new_d_hidden is not None:
+            add = d_hidden is not None
+            if d_hidden is None:  # fp32, unless this slab gives its only term
+                whole = slab.start == 0 and not reduces_hidden_grad(options)
+                d_hidden = new_d_hidden(dtype=None if whole else torch.float32)
+            slab.hidden_grad(Sink(d_hidden, add))
             if slab.start == 0:
                 wait = start_hidden_reduction(d_hidden, options)
         if d_weight is not None:
@@ -91,6 +96,6 @@ def _multiply_out(
             slab.weight_grad(d_weight._replace(out=d_weight.out[rows]), share_device)
         if d_bias is not None:
             d_bias[rows] = slab.bias_grad()
-    if d_hidden is not None and wait is None:  # a rank with nothing to add still takes part
-        wait = start_hidden_reduction(d_hidden, options)
+    if new_d_hidden is not None and wait is None:  # a rank with nothing to add still takes part
+        wait = start_hidden_reduction(new_d_hidden(dtype=torch.float32), options)
     return wait

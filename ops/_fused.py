@@ -100,14 +100,13 @@ class _DenseSlab(NamedTuple):
     tiles: Tiles
 
     def hidden_grad(self, sink: Sink) -> None:
-        with _on_device_of(self.values):
-            products.hidden_grad(self.values, self.weight, self.rows, _output(sink, self.unscale), self.tiles)
+        values, weight = map(_realigned, (self.values, self.weight))
+        with _on_device_of(values):
+            products.hidden_grad(values, weight, self.rows, _output(sink, self.unscale), self.tiles)
 
     def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
-        # The one-pass loss saves a slab, and a hook that offloads saved tensors may drop their rows' padding.
-        dtype, (packed, unpacked, *place) = self.values.dtype, self.hidden
-        values = as_operand(self.values, dtype)
-        hidden = Packed(as_operand(packed, dtype), None if unpacked is None else as_operand(unpacked, dtype), *place)
+        values, (packed, unpacked, *place) = _realigned(self.values), self.hidden
+        hidden = Packed(_realigned(packed), None if unpacked is None else _realigned(unpacked), *place)
         with _on_device_of(values):
             products.weight_grad(values, hidden, self.rows, _output(sink, self.unscale), self.tiles, share_device)
 
@@ -201,8 +200,8 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Kept | None) 
         coefficients, packed = _by_slot(grad, rows), pack(hidden, rows, tiles)
     slots, h = packed.packed.shape
     if kept is None:
-        # dH in its final dtype is made only after the slab is freed, so the slab can borrow from it.
-        most = (SLAB_BYTES // slots + h) // hidden.itemsize
+        # The fp32 dH and the final one are never both there beside the slab, so the slab can borrow from them.
+        most = SLAB_BYTES // slots // hidden.itemsize + (0 if options.sequence_parallel else h)
         width = _slab_width(most, options.real_rows, h, tiles, target_of(hidden.device).processors)
         buffer = empty_operand(hidden, slots, width)
     else:

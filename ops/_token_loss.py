@@ -150,8 +150,8 @@ def _chunks(call: Call) -> list[slice]:
 class _OnePass(torch.autograd.Function):
     """Forward computes the gradients for an upstream gradient of 1, and backward scales them.
 
-    The last chunk's dW matmul waits for backward, where it applies that scale and writes dW in its final
-    place and dtype. So a batch of one chunk needs no fp32 dW at all.
+    The last chunk's two matmuls wait for backward, where they apply that scale and write the gradients in their
+    final place and dtype. So a batch of one chunk needs no fp32 dH or dW at all.
     """
 
     @staticmethod
@@ -170,15 +170,12 @@ class _OnePass(torch.autograd.Function):
             inputs = inputs._replace(weight=weight.to(options.dtype))
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         new = inputs.inv_temperature.new_zeros
-        d_hidden = new(inputs.hidden.shape) if needs_hidden else None
+        chunks = _chunks(call)
+        d_hidden = new(chunks[-1].start, weight.shape[1]) if needs_hidden else None
         d_bias = new(weight.shape[0]) if needs_bias else None
         d_weight = slab = None
         loss = new(())
-        for rows in _chunks(call):
-            if slab is not None and needs_weight:
-                first = d_weight is None
-                d_weight = loss.new_empty(options.real_rows, weight.shape[1]) if d_weight is None else d_weight
-                slab.weight_grad(Sink(d_weight, add=not first))
+        for rows in chunks:
             slab = kept = None  # frees them before the next chunk's are made
             chunk = inputs.chunk(rows)
             scores, kept = forward(chunk, options, keep=True)
@@ -186,18 +183,24 @@ class _OnePass(torch.autograd.Function):
             loss += chunk_loss
             results.append(map_fields(Tensor.detach, result))
             slab = next(slabs(upstream, scores.statistics, scores.picked, chunk, options, kept), None)
-            if slab is not None and d_hidden is not None:
-                slab.hidden_grad(Sink(d_hidden[rows]))
             if slab is not None and d_bias is not None:
                 d_bias[: options.real_rows] += slab.bias_grad()
+            if slab is None or rows is chunks[-1]:
+                continue
+            if d_hidden is not None:
+                slab.hidden_grad(Sink(d_hidden[rows]))
+            if needs_weight:
+                add = d_weight is not None
+                d_weight = loss.new_empty(options.real_rows, weight.shape[1]) if d_weight is None else d_weight
+                slab.weight_grad(Sink(d_weight, add))
 
         # Saved rather than set on ctx, so that backward frees them even if the caller keeps the loss.
-        leaves, ctx.slab_structure = tree_flatten(slab if needs_weight else None)
+        leaves, ctx.slab_structure = tree_flatten(slab)
         ctx.slab_constants = [None if isinstance(x, Tensor) else x for x in leaves]
         slab_tensors = [x if isinstance(x, Tensor) else None for x in leaves]
         any_scored = (inputs.labels != options.ignore_index).any()
         ctx.save_for_backward(weight, d_hidden, d_weight, d_bias, any_scored, *slab_tensors)
-        ctx.options, ctx.wiring = options, call.wiring
+        ctx.options, ctx.wiring, ctx.tokens = options, call.wiring, inputs.hidden.shape[0]
         ctx.dtypes = hidden.dtype, None if bias is None else bias.dtype
         return loss
 
@@ -214,8 +217,12 @@ class _OnePass(torch.autograd.Function):
         wait = sink = None
         reduces = d_hidden is not None and reduces_hidden_grad(options)
         if d_hidden is not None:
-            scaled = torch.empty_like(d_hidden, dtype=torch.float32 if reduces else hidden_dtype)
-            wait = start_hidden_reduction(torch.mul(d_hidden, scale, out=scaled), options)
+            scaled = d_hidden.new_empty(ctx.tokens, weight.shape[1], dtype=torch.float32 if reduces else hidden_dtype)
+            torch.mul(d_hidden, scale, out=scaled[: len(d_hidden)])
+            last = scaled[len(d_hidden) :].zero_()
+            if slab is not None:
+                slab.hidden_grad(Sink(last, scale=scale))
+            wait = start_hidden_reduction(scaled, options)
         if ctx.needs_input_grad[1]:
             sink = weight_sink(weight, ctx.wiring, options.real_rows)
             if slab is not None:
