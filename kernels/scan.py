@@ -55,16 +55,16 @@ def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) ->
     at = first // x.shape[1] * args.stride + rows
     real = columns[None, :] < tile.n
     x = to_logits(x, columns[None, :], real, args.transform)
-    if args.candidates.best is not None:
+    # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
+    if first + x.shape[1] > tile.n:
         x = tl.where(real, x, ABSENT)
+    if args.candidates.best is not None:
         record_candidates(args.candidates, x, rows, columns, at)
-    # Few tiles hold a label or the vocabulary's edge, and the others skip these passes over x.
     has_label = (label >= first) & (label < first + x.shape[1])
-    if (tl.max(has_label.to(tl.int32), 0) > 0) | (first + x.shape[1] > tile.n):
+    if tl.max(has_label.to(tl.int32), 0) > 0:
         is_label = columns[None, :] == label[:, None]
-        label_logit = tl.sum(tl.where(is_label, x, 0), 1)
-        x = tl.where(real & ~is_label, x, ABSENT)
-        tl.store(args.label_logit + rows, label_logit, mask=has_label)
+        tl.store(args.label_logit + rows, tl.sum(tl.where(is_label, x, 0), 1), mask=has_label)
+        x = tl.where(is_label, ABSENT, x)
 
     m = tl.max(x, 1)
     below = x - m[:, None]  # before scaling: the residue of one fused multiply-add overflows at tiny T
