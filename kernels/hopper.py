@@ -131,14 +131,17 @@ def _multiply(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, TILES.n, 16])
+    # Straight from the accumulator's layout, a store would fill only 16 or 32 bytes of each cache line.
+    WIDE: gl.constexpr = gl.BlockedLayout([1, 4], threads_per_warp=[4, 8], warps_per_cta=[4, 1], order=[1, 0])
+    layout: gl.constexpr = WIDE if FORM.gradient and out is None else MMA
     turn = 0
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
         row, column = locate(tile, work, TILES)
         row += HALF * (TILES.m // 2)
         rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
         per_row = BEFORE(args, rows)
-        acc = hopper.warpgroup_mma_init(gl.zeros([TILES.m // 2, TILES.n], gl.float32, layout))
+        acc = hopper.warpgroup_mma_init(gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA))
         for step in range(work.k_steps):
             stage = turn % TILES.stages
             mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
@@ -155,7 +158,7 @@ def _multiply(
         product = hopper.warpgroup_mma_wait(0, [acc])
         mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=work.k_steps > 0)
         columns = column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout))
-        result = AFTER(args, per_row, product, Tile(rows, columns, column, work.m, work.n))
+        result = AFTER(args, per_row, gl.convert_layout(product, layout), Tile(rows, columns, column, work.m, work.n))
         if out is not None:
             _store(out, staging.index(HALF), row, column, result.to(out.dtype))
     if out is not None:

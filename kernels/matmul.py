@@ -36,10 +36,15 @@ def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
     return padded if padded.shape[1] == columns else padded[:, :columns]
 
 
+def is_aligned(x: Tensor) -> bool:
+    """For TMA and for wide loads."""
+    stride, step = x.stride()
+    return step == 1 and stride >= x.shape[1] and (x.data_ptr() | stride) % 16 == 0
+
+
 def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x in `dtype`, aligned for TMA and for wide loads; a copy only if it is not."""
-    stride = x.stride(0)
-    if x.dtype == dtype and x.stride(1) == 1 and stride >= x.shape[1] and (x.data_ptr() | stride) % 16 == 0:
+    """x in `dtype` and aligned; a copy only if it is not."""
+    if x.dtype == dtype and is_aligned(x):
         return x
     return empty_operand(x, x.shape[0], x.shape[1], dtype).copy_(x)
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .matmul import Epilogue, Packed, matmul
+from .matmul import Epilogue, Packed, is_aligned, matmul
 from .numerics import narrow
 from .rows import Rows
 from .schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
@@ -18,7 +18,7 @@ from .tiles import Tiles, ceil_div
 
 
 class Output(NamedTuple):
-    """scale·(base + unscale·product) goes to a contiguous matrix: one of `write_to` and `add_to`."""
+    """scale·(base + unscale·product) goes to a contiguous matrix: `write_to`, `add_to` or the matmul's own `out`."""
 
     write_to: Any
     add_to: Any
@@ -30,7 +30,7 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, real_rows: tl.tensor) -> None:
+def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, real_rows: tl.tensor) -> tl.tensor:
     at = rows.to(tl.int64)[:, None] * output.width + columns[None, :]
     inside = real_rows[:, None] & (columns[None, :] < output.width)
     if output.unscale is not None:
@@ -41,8 +41,9 @@ def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, rea
         x *= tl.load(output.scale)
     if output.add_to is not None:
         tl.atomic_add(output.add_to + at, x, mask=inside, sem="relaxed")
-    else:
+    elif output.write_to is not None:
         tl.store(output.write_to + at, narrow(x, output.write_to.dtype.element_ty), mask=inside)
+    return x
 
 
 @triton.jit
@@ -52,8 +53,7 @@ def _output_rows(output: Output, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _emit_tile(output: Output, output_rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
-    _emit(output, x, output_rows, tile.columns, tile.rows < tile.m)
-    return x
+    return _emit(output, x, output_rows, tile.columns, tile.rows < tile.m)
 
 
 def hidden_grad(slab: Tensor, weight: Tensor, rows: Rows, output: Output, tiles: Tiles) -> None:
@@ -62,8 +62,10 @@ def hidden_grad(slab: Tensor, weight: Tensor, rows: Rows, output: Output, tiles:
 
 
 def weight_grad(slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool) -> None:
-    epilogue = Epilogue(_output_rows, _emit_tile, output)
-    matmul(WEIGHT_GRAD, slab, hidden, rows, epilogue, tiles, share_device=share_device)
+    out = None
+    if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_aligned(output.write_to):
+        out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background
+    matmul(WEIGHT_GRAD, slab, hidden, rows, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
 
 
 @triton.jit

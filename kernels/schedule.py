@@ -9,14 +9,15 @@ from .tiles import Tiles
 
 
 class Form(NamedTuple):
-    """How the operands of an [M, K] × [K, N] product lie in memory."""
+    """How the operands of an [M, K] × [K, N] product lie in memory, and what it is for."""
 
     a_transposed: bool
     b_transposed: bool
     tokens_along_k: bool  # or else along M
+    gradient: bool = True  # whose epilogue writes all of the product to memory
 
 
-LOGITS = Form(a_transposed=False, b_transposed=True, tokens_along_k=False)  # hidden @ W.T
+LOGITS = Form(a_transposed=False, b_transposed=True, tokens_along_k=False, gradient=False)  # hidden @ W.T
 HIDDEN_GRAD = Form(a_transposed=False, b_transposed=False, tokens_along_k=False)  # slab @ W
 WEIGHT_GRAD = Form(a_transposed=True, b_transposed=False, tokens_along_k=True)  # slab.T @ hidden
 

@@ -35,22 +35,16 @@ class _Arguments(NamedTuple):
 def _load_rows(args: _Arguments, rows: tl.tensor) -> tl.tuple:
     c = args.coefficients
     a = tl.load(c.a + rows)
-    return (
-        tl.load(c.rate + rows),
-        tl.load(c.maximum + rows),
-        a,
-        a if c.b is None else tl.load(c.b + rows) * LN_2,
-    )
+    return tl.load(c.rate + rows), tl.load(c.maximum + rows), a, a if c.b is None else tl.load(c.b + rows) * LN_2
 
 
 @triton.jit
-def _gradient(args: _Arguments, per_row: tl.tuple, x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    _, _, a, b = per_row
+def _gradient(args: _Arguments, a: tl.tensor, b: tl.tensor, x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     if args.coefficients.b is None:
-        dx = tl.exp2(exponent) * a[:, None]
+        dx = tl.exp2(exponent) * a
     else:
         exponent = tl.maximum(exponent, MIN_EXPONENT)
-        dx = (a[:, None] + b[:, None] * exponent) * tl.exp2(exponent)
+        dx = (a + b * exponent) * tl.exp2(exponent)
     if args.transform.softcap is not None:
         dx *= softcap_slope(x, args.transform.softcap)
     return dx
@@ -58,9 +52,9 @@ def _gradient(args: _Arguments, per_row: tl.tuple, x: tl.tensor, exponent: tl.te
 
 @triton.jit
 def _from_product(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
-    rate, maximum, _, _ = per_row
+    rate, maximum, a, b = per_row
     x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, args.transform)
-    return _gradient(args, per_row, x, (x - maximum[:, None]) * rate[:, None])
+    return _gradient(args, a[:, None], b[:, None], x, (x - maximum[:, None]) * rate[:, None])
 
 
 def recompute_slab(
@@ -81,7 +75,8 @@ def recompute_slab(
 def _from_kept(
     args: _Arguments,
     kept: Kept,
-    rows: Rows,
+    sources: tl.tensor,
+    live_count: tl.tensor,
     slab: tl.tensor,
     stride: int,
     m_stride: int,
@@ -92,29 +87,43 @@ def _from_kept(
     # In place, and rows without gradient drop out. A row only ever moves up, and one block walks down its strip.
     first = tl.program_id(0) * BLOCK_COLUMNS
     columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
-    count = tl.load(rows.live_count)
-    for start in tl.range(0, tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE, BLOCK_ROWS):
-        slot = start + tl.arange(0, BLOCK_ROWS)
-        live = slot < count
-        source = tl.load(kept.rows.slot + tl.load(rows.token + slot, mask=live, other=0), mask=live, other=0)
-        per_row = _load_rows(args, slot)
-        rate, maximum, _, _ = per_row
-        m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source)
-        exponent = tl.load(kept.exponents + source.to(tl.int64)[:, None] * stride + columns, mask=columns < stride)
-        exponent = exponent.to(tl.float32) + ((m - maximum) * rate)[:, None]
-        dx = _gradient(args, per_row, maximum[:, None] + exponent / rate[:, None], exponent)
-        dx = narrow(tl.where(live[:, None], dx, 0), slab.dtype.element_ty)
+    count = tl.load(live_count)
+    for start in range(0, tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE, BLOCK_ROWS):
+        slot = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        source = tl.load(sources + slot)
+        inside = (slot < count) & (columns < stride)
+        exponent = tl.load(kept.exponents + source.to(tl.int64) * stride + columns, mask=inside, other=0)
+        rate, maximum, a, b = _load_rows(args, slot)
+        m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source, mask=slot < count, other=0)
+        exponent = exponent.to(tl.float32) + (m - maximum) * rate
+        dx = _gradient(args, a, b, tl.where(slot < count, maximum + exponent / rate, 0), exponent)
+        dx = narrow(dx, slab.dtype.element_ty)
         tl.debug_barrier()
-        tl.store(slab + slot.to(tl.int64)[:, None] * stride + columns, dx, mask=columns < stride)
+        tl.store(slab + slot.to(tl.int64) * stride + columns, dx, mask=columns < stride)
+
+
+LAB = 128, 128, 8, None
 
 
 def convert_kept(
     kept: Kept, rows: Rows, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
 ) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
-    args = _Arguments(coefficients, transform)
-    _from_kept[(ceil_div(slab.shape[1], 64),)](
-        args, kept, rows, slab, slab.stride(0), kept.m.stride(0), tiles.n, BLOCK_ROWS=128, BLOCK_COLUMNS=64, num_warps=4
+    sources = kept.rows.slot[rows.token.clamp(0, len(rows.token) - 1)]  # anything, past the live slots
+    r, c, w, regs = LAB
+    _from_kept[(ceil_div(slab.shape[1], c),)](
+        _Arguments(coefficients, transform),
+        kept,
+        sources,
+        rows.live_count,
+        slab,
+        slab.stride(0),
+        kept.m.stride(0),
+        tiles.n,
+        BLOCK_ROWS=r,
+        BLOCK_COLUMNS=c,
+        num_warps=w,
+        maxnreg=regs,
     )
 
 
