@@ -64,7 +64,8 @@ def _load_tiles(
     turn = 0
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
         row, column = locate(tile, work, TILES)
-        for step in range(work.k_steps):
+        # A tile takes at least one step. With no live token along K that is step -1, outside the operands: zeros.
+        for step in range(gl.minimum(0, work.k_steps - 1), work.k_steps):
             stage = turn % TILES.stages
             mbarrier.wait(ring.empty.index(stage), (turn // TILES.stages & 1) ^ 1)
             full = ring.full.index(stage)
@@ -119,6 +120,15 @@ def _store(
 
 
 @gluon.jit
+def _start_step(ring: _Ring, turn: gl.tensor, acc: gl.tensor, HALF: gl.constexpr, FORM: Form, TILES: Tiles) -> gl.tensor:
+    stage = turn % TILES.stages
+    mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
+    a, b = ring.a.index(2 * stage + HALF), ring.b.index(stage)
+    a, b = a.permute([1, 0]) if FORM.a_transposed else a, b.permute([1, 0]) if FORM.b_transposed else b
+    return hopper.warpgroup_mma(a, b, acc, is_async=True)
+
+
+@gluon.jit
 def _multiply(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
@@ -140,23 +150,17 @@ def _multiply(
         row, column = locate(tile, work, TILES)
         row += HALF * (TILES.m // 2)
         rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
+        # Outside the loop the compiler sees that the first step starts from 0, and does not clear the accumulator.
+        acc = _start_step(ring, turn, gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA), HALF, FORM, TILES)
         per_row = BEFORE(args, rows)
-        acc = hopper.warpgroup_mma_init(gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA))
-        for step in range(work.k_steps):
-            stage = turn % TILES.stages
-            mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
-            a, b = ring.a.index(2 * stage + HALF), ring.b.index(stage)
-            acc = hopper.warpgroup_mma(
-                a.permute([1, 0]) if FORM.a_transposed else a,
-                b.permute([1, 0]) if FORM.b_transposed else b,
-                acc,
-                is_async=True,
-            )
+        for _ in range(1, work.k_steps):
+            acc = _start_step(ring, turn + 1, acc, HALF, FORM, TILES)
             acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
-            mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=step > 0)
+            mbarrier.arrive(ring.empty.index(turn % TILES.stages))
             turn += 1
         product = hopper.warpgroup_mma_wait(0, [acc])
-        mbarrier.arrive(ring.empty.index((turn + TILES.stages - 1) % TILES.stages), pred=work.k_steps > 0)
+        mbarrier.arrive(ring.empty.index(turn % TILES.stages))
+        turn += 1
         columns = column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout))
         result = AFTER(args, per_row, gl.convert_layout(product, layout), Tile(rows, columns, column, work.m, work.n))
         if out is not None:
