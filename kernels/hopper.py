@@ -152,7 +152,8 @@ def _multiply(
         rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
         # Outside the loop the compiler sees that the first step starts from 0, and does not clear the accumulator.
         acc = _start_step(ring, turn, gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA), HALF, FORM, TILES)
-        per_row = BEFORE(args, rows)
+        place = Tile(rows, column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout)), column, work.m, work.n)
+        per_row = BEFORE(args, place)
         for _ in range(1, work.k_steps):
             acc = _start_step(ring, turn + 1, acc, HALF, FORM, TILES)
             acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
@@ -161,8 +162,7 @@ def _multiply(
         product = hopper.warpgroup_mma_wait(0, [acc])
         mbarrier.arrive(ring.empty.index(turn % TILES.stages))
         turn += 1
-        columns = column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout))
-        result = AFTER(args, per_row, gl.convert_layout(product, layout), Tile(rows, columns, column, work.m, work.n))
+        result = AFTER(args, per_row, gl.convert_layout(product, layout), place)
         if out is not None:
             _store(out, staging.index(HALF), row, column, result.to(out.dtype))
     if out is not None:

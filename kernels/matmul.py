@@ -16,7 +16,7 @@ from .tiles import ROW_MULTIPLE, Tiles, ceil_div, round_up, target_of
 class Epilogue(NamedTuple):
     """Two Triton functions and their arguments. Neither may create a tensor, which in Gluon needs a layout."""
 
-    before: Any  # (args, rows) -> per_row: loads whose latency the product hides
+    before: Any  # (args, Tile) -> per_row: work whose latency the product hides
     after: Any  # (args, per_row, product, Tile) -> the tile to store in `out`
     args: tuple
 

@@ -88,14 +88,14 @@ def tile_matmul(
                 a = unpacked
     for tile in range(tl.program_id(0), work.m_tiles * work.n_tiles, tl.num_programs(0)):
         row, column = locate(tile, work, TILES)
-        rows = row + tl.arange(0, TILES.m)
-        per_row = BEFORE(args, rows)
+        place = Tile(row + tl.arange(0, TILES.m), column + tl.arange(0, TILES.n), column, work.m, work.n)
+        per_row = BEFORE(args, place)
         acc = tl.zeros([TILES.m, TILES.n], tl.float32)
         for step in range(work.k_steps):
             a_block = _load(a, row, step * TILES.k, TILES.m, TILES.k, FORM.a_transposed, TILES.tma)
             b_block = _load(b, step * TILES.k, column, TILES.k, TILES.n, FORM.b_transposed, TILES.tma)
             acc = dot(a_block, b_block, acc, TILES.precision)
-        result = AFTER(args, per_row, acc, Tile(rows, column + tl.arange(0, TILES.n), column, work.m, work.n))
+        result = AFTER(args, per_row, acc, place)
         if out is not None:
             if TILES.tma:
                 out.store([row, column], narrow(result, out.dtype))

@@ -47,8 +47,8 @@ def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, rea
 
 
 @triton.jit
-def _output_rows(output: Output, rows: tl.tensor) -> tl.tensor:
-    return rows if output.token is None else tl.load(output.token + rows)
+def _output_rows(output: Output, tile: Tile) -> tl.tensor:
+    return tile.rows if output.token is None else tl.load(output.token + tile.rows)
 
 
 @triton.jit

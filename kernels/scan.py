@@ -44,14 +44,16 @@ class _Arguments(NamedTuple):
 
 
 @triton.jit
-def _load_rows(args: _Arguments, rows: tl.tensor) -> tl.tuple:
-    return tl.load(args.label + rows), tl.load(args.rate + rows)
+def _load_rows(args: _Arguments, tile: Tile) -> tl.tuple:
+    label = tl.load(args.label + tile.rows)
+    has_label = (label >= tile.first_column) & (label < tile.first_column + tile.columns.shape[0])
+    return tl.load(args.rate + tile.rows), label, has_label, tl.max(has_label.to(tl.int32), 0) > 0
 
 
 @triton.jit
 def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
     rows, columns, first = tile.rows, tile.columns, tile.first_column
-    label, rate = per_row
+    rate, label, has_label, any_label = per_row
     at = first // x.shape[1] * args.stride + rows
     real = columns[None, :] < tile.n
     x = to_logits(x, columns[None, :], real, args.transform)
@@ -60,8 +62,7 @@ def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) ->
         x = tl.where(real, x, ABSENT)
     if args.candidates.best is not None:
         record_candidates(args.candidates, x, rows, columns, at)
-    has_label = (label >= first) & (label < first + x.shape[1])
-    if tl.max(has_label.to(tl.int32), 0) > 0:
+    if any_label:
         is_label = columns[None, :] == label[:, None]
         tl.store(args.label_logit + rows, tl.sum(tl.where(is_label, x, 0), 1), mask=has_label)
         x = tl.where(is_label, ABSENT, x)

@@ -39,6 +39,11 @@ def _load_rows(args: _Arguments, rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _load_tile_rows(args: _Arguments, tile: Tile) -> tl.tuple:
+    return _load_rows(args, tile.rows)
+
+
+@triton.jit
 def _gradient(args: _Arguments, a: tl.tensor, b: tl.tensor, x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     if args.coefficients.b is None:
         dx = tl.exp2(exponent) * a
@@ -68,7 +73,7 @@ def recompute_slab(
 ) -> None:
     """The forward pass's matmul again, so that every logit has the bits that it had there."""
     args = _Arguments(coefficients, transform)
-    matmul(LOGITS, hidden, weight, rows, Epilogue(_load_rows, _from_product, args), tiles, slab)
+    matmul(LOGITS, hidden, weight, rows, Epilogue(_load_tile_rows, _from_product, args), tiles, slab)
 
 
 @triton.jit
