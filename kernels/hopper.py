@@ -120,7 +120,9 @@ def _store(
 
 
 @gluon.jit
-def _start_step(ring: _Ring, turn: gl.tensor, acc: gl.tensor, HALF: gl.constexpr, FORM: Form, TILES: Tiles) -> gl.tensor:
+def _start_step(
+    ring: _Ring, turn: gl.tensor, acc: gl.tensor, HALF: gl.constexpr, FORM: Form, TILES: Tiles
+) -> gl.tensor:
     stage = turn % TILES.stages
     mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
     a, b = ring.a.index(2 * stage + HALF), ring.b.index(stage)

@@ -107,16 +107,12 @@ def _from_kept(
         tl.store(slab + slot.to(tl.int64) * stride + columns, dx, mask=columns < stride)
 
 
-LAB = 128, 128, 8, None
-
-
 def convert_kept(
     kept: Kept, rows: Rows, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
 ) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
     sources = kept.rows.slot[rows.token.clamp(0, len(rows.token) - 1)]  # anything, past the live slots
-    r, c, w, regs = LAB
-    _from_kept[(ceil_div(slab.shape[1], c),)](
+    _from_kept[(ceil_div(slab.shape[1], 128),)](
         _Arguments(coefficients, transform),
         kept,
         sources,
@@ -125,10 +121,9 @@ def convert_kept(
         slab.stride(0),
         kept.m.stride(0),
         tiles.n,
-        BLOCK_ROWS=r,
-        BLOCK_COLUMNS=c,
-        num_warps=w,
-        maxnreg=regs,
+        BLOCK_ROWS=128,
+        BLOCK_COLUMNS=128,
+        num_warps=8,
     )
 
 
