@@ -31,9 +31,11 @@ def plan(shapes: Sequence[Shape], cases: Sequence[str], contenders: Sequence[str
     """Stages of heats. A stage compiles everything that it needs before it times anything."""
     first, peers = shapes[0], [name for name in contenders if name != OURS]
 
-    def heat(study: str, shape: Shape, ours: Sequence[str], theirs: Sequence[str] = ()) -> Heat:
+    def heat(
+        study: str, shape: Shape, ours: Sequence[str], theirs: Sequence[str] = (), among: Sequence[str] = peers
+    ) -> Heat:
         # The plot compares like with like, and no target rests on its points: one round is enough.
-        rivals = [peer for peer in peers if study != "sweep" or PEERS[peer].entropy]
+        rivals = [peer for peer in among if study != "sweep" or PEERS[peer].entropy]
         count = {"memory": 0, "sweep": 1}.get(study, rounds)
         entries = [(case, OURS) for case in ours if OURS in contenders]
         entries += [(case, peer) for case in theirs for peer in rivals]
@@ -67,6 +69,10 @@ def plan(shapes: Sequence[Shape], cases: Sequence[str], contenders: Sequence[str
         for tokens in filter(None, sizes):
             main.append(heat("sweep", first.with_tokens(tokens), ["step", "one-pass"], ["step"]))
 
-    variants = [[heat("main", shape, [], [case])] for shape in shapes for case in chosen(*VARIANTS)]
-    stages = [[heat for heat in stage if heat.cells] for stage in (main, *variants)]
+    variants = [(shape, case) for shape in shapes for case in chosen(*VARIANTS)]
+    alike = [name for name in peers if PEERS[name].entropy and not PEERS[name].full_logits]
+    unlike = [name for name in peers if name not in alike]
+    like_work = [heat("main", shape, [], [case], alike) for shape, case in variants]
+    rest = [[heat("main", shape, [], [case], unlike)] for shape, case in variants]
+    stages = [[heat for heat in stage if heat.cells] for stage in (main, like_work, *rest)]
     return [stage for stage in stages if stage]

@@ -203,10 +203,11 @@ def test_flops_count_only_the_work_that_is_needed():
 
 
 def test_the_cells_that_targets_rest_on_come_first():
-    first, *later = plan(SHAPES, [*CASES, "small", "memory", "sweep"], ["logitless", "liger"], rounds=3)
+    first, *later = plan(SHAPES, [*CASES, "small", "memory", "sweep"], ["logitless", "torch", "liger"], rounds=3)
     assert [heat.shape for heat in first[:10:2]] == list(SHAPES)
     assert [heat.shape.tokens for heat in first[10:]] == [16, 32, 64, 128, 256, 163840, 1024, 4096, 32768]
-    assert {cell.contender for stage in later for heat in stage for cell in heat.cells} == {"floor", "liger"}
+    contenders = [{cell.contender for heat in stage for cell in heat.cells} for stage in later]
+    assert contenders == [{"floor", "liger"}] + [{"floor", "torch"}] * 15
     assert first[15].floor is None  # its logits would not fit
 
 

@@ -53,6 +53,21 @@ def test_accuracy_at_real_shapes(function, n, h, v):
     assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
 
 
+@both_functions
+@pytest.mark.parametrize("arch", [80, 100], ids=["pointers", "descriptors"])
+def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, monkeypatch, small_budgets):
+    from logitless.kernels.tiles import Target, tiles_for
+
+    if arch == 100 and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("these tiles need TMA and 227 KiB of shared memory")
+    monkeypatch.setattr("logitless._fused.tiles_for", lambda _, *args: tiles_for(Target("cuda", arch, 0), *args))
+    args, options = make(700, 576, 3008), {"temperature": rand(700) + 0.7, "mask": rand(700, seed=2) > 0.1}
+    out, grads = run(function, *args, total_loss, **options)
+    want, want_grads = run(oracle, *args, total_loss, **options)
+    assert_values(out, want)
+    assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
+
+
 @pytest.mark.parametrize("options", [lambda n, v: {}, every_option], ids=["plain", "every option"])
 def test_a_token_has_the_same_bits_in_any_batch(options):
     hidden, weight, labels = make(9000, 512, 151936)
