@@ -150,8 +150,8 @@ def _chunks(call: Call) -> list[slice]:
 class _OnePass(torch.autograd.Function):
     """Forward computes the gradients for an upstream gradient of 1, and backward scales them.
 
-    The last chunk's two matmuls wait for backward, where they apply that scale and write the gradients in their
-    final place and dtype. So a batch of one chunk needs no fp32 dH or dW at all.
+    Unless the weight is frozen, the last chunk's two matmuls wait for backward, where they apply that scale and write
+    the gradients in their final place and dtype. So a batch of one chunk needs no fp32 dH or dW at all.
     """
 
     @staticmethod
@@ -171,7 +171,8 @@ class _OnePass(torch.autograd.Function):
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         new = inputs.inv_temperature.new_zeros
         chunks = _chunks(call)
-        d_hidden = new(chunks[-1].start, weight.shape[1]) if needs_hidden else None
+        deferred = chunks[-1] if needs_weight else slice(None)
+        d_hidden = new(inputs.hidden[: deferred.start].shape) if needs_hidden else None
         d_bias = new(weight.shape[0]) if needs_bias else None
         d_weight = slab = None
         loss = new(())
@@ -185,7 +186,7 @@ class _OnePass(torch.autograd.Function):
             slab = next(slabs(upstream, scores.statistics, scores.picked, chunk, options, kept), None)
             if slab is not None and d_bias is not None:
                 d_bias[: options.real_rows] += slab.bias_grad()
-            if slab is None or rows is chunks[-1]:
+            if slab is None or rows is deferred:
                 continue
             if d_hidden is not None:
                 slab.hidden_grad(Sink(d_hidden[rows]))
@@ -195,7 +196,7 @@ class _OnePass(torch.autograd.Function):
                 slab.weight_grad(Sink(d_weight, add))
 
         # Saved rather than set on ctx, so that backward frees them even if the caller keeps the loss.
-        leaves, ctx.slab_structure = tree_flatten(slab)
+        leaves, ctx.slab_structure = tree_flatten(slab if needs_weight else None)
         ctx.slab_constants = [None if isinstance(x, Tensor) else x for x in leaves]
         slab_tensors = [x if isinstance(x, Tensor) else None for x in leaves]
         any_scored = (inputs.labels != options.ignore_index).any()

@@ -27,8 +27,8 @@ def calls(n=200):
     """Between them, these take every branch of every kernel."""
     labels, ids = torch.zeros(n, dtype=torch.long), torch.zeros(n, 4, dtype=torch.long)
 
-    def head(dtype):
-        return [torch.zeros(rows, 256, dtype=dtype, requires_grad=True) for rows in (n, 1024)]
+    def head(dtype, h=256):
+        return [torch.zeros(rows, h, dtype=dtype, requires_grad=True) for rows in (n, 1024)]
 
     out = logitless.linear_logprobs(*head(torch.bfloat16), labels)
     (out.log_probs + out.entropy).sum().backward()
@@ -42,7 +42,8 @@ def calls(n=200):
     loss, _ = logitless.linear_token_loss(*head(torch.float16), labels, lambda x: x.entropy, **everything)
     loss.backward()
     logitless.linear_logprobs(*head(torch.float32), labels, top_k=1).log_probs.sum().backward()
-    out = logitless.linear_logprobs(*head(torch.bfloat16), labels, entropy=False, support_ids=ids)
+    wide = head(torch.bfloat16, 8192)
+    out = logitless.linear_logprobs(*wide, labels, entropy=False, support_ids=ids, logit_dtype=torch.bfloat16)
     out.log_probs.sum().backward()
 
 

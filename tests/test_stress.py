@@ -53,6 +53,17 @@ def test_accuracy_at_real_shapes(function, n, h, v):
     assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
 
 
+def test_logits_do_not_shrink_at_a_large_hidden_size():
+    """Left alone, Hopper's truncation takes 1.6e-5 of each. A greedy token must still agree with itself."""
+    hidden, weight, labels = make(256, 16384, 4096)
+    got, want = (function(hidden, weight, labels).log_probs for function in (linear_logprobs, oracle))
+    assert ((got - want) / want).mean().abs() < 2e-6
+    best = linear_logprobs(hidden, weight, labels, top_k=1).top_ids
+    options = {"temperature": 1e-8, "score_ids": best}
+    out, grads = run(linear_logprobs, hidden, weight, labels, lambda out: out.scores.sum(), **options)
+    assert not out.scores.any() and not any(grad.any() for grad in grads)
+
+
 @both_functions
 @pytest.mark.parametrize("arch", [80, 100], ids=["pointers", "descriptors"])
 def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, monkeypatch, small_budgets):

@@ -279,3 +279,14 @@ def test_saved_tensors_may_come_back_contiguous(backend, mask):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
         _, got = run(one_pass(sft), *args, **options)
     assert_same_bits(got, want)
+
+
+def test_a_frozen_head_keeps_nothing_but_the_hidden_gradient(backend):
+    hidden, weight, labels = make((200,), 32, 1000)
+    _, (want, _) = run(oracle, hidden, weight, labels, lambda out: out.log_probs.sum())
+    copy, sizes = hidden.requires_grad_() * 1, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        loss, _ = linear_token_loss(copy, weight, labels, lambda out: out.log_probs, backend=backend)
+    assert sum(sizes) <= hidden.numel() + weight.numel() + 1
+    copy.detach().mul_(2)
+    assert_grads(torch.autograd.grad(loss, hidden), [want], 2e-5)
