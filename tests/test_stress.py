@@ -1,5 +1,7 @@
 """Real sizes, long runs and memory: what only a GPU can show."""
 
+import time
+
 import pytest
 import torch
 from cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
@@ -110,6 +112,11 @@ def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, opti
     assert differences == 0
 
 
+def settled_memory():
+    time.sleep(1)  # autograd's GPU thread can hold the last gradients for a moment after they are returned
+    return torch.cuda.memory_allocated()
+
+
 def test_two_thousand_steps_neither_compile_nor_grow(monkeypatch):
     import triton
 
@@ -125,11 +132,11 @@ def test_two_thousand_steps_neither_compile_nor_grow(monkeypatch):
     step(201, 0)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
-    allocated = torch.cuda.memory_allocated()
+    allocated = settled_memory()
     for n in range(1, 2001):
         step(n, n % 7)
     assert not compiled
-    assert torch.cuda.memory_allocated() <= allocated
+    assert settled_memory() <= allocated
 
 
 def extra_memory(function):
