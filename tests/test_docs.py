@@ -1,5 +1,6 @@
 """The manual's `python` blocks run, page by page, and its links lead somewhere."""
 
+import json
 import os
 import re
 import subprocess
@@ -38,3 +39,12 @@ def test_distillation_example_learns():
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     losses = [float(x) for x in re.findall(r"KL (\S+)", output)]
     assert losses[-1] < losses[0] / 4
+
+
+def test_the_published_run_opens_whole(capsys):
+    from logitless.bench.__main__ import main
+
+    path = ROOT / "docs" / "benchmarks.json"
+    assert main(["--load", str(path)]) == 0
+    rows = capsys.readouterr().out.split("### Every cell")[1].strip().splitlines()[2:]
+    assert len(rows) == len(json.loads(path.read_text())["cells"])
