@@ -30,15 +30,14 @@ class Heat:
 def plan(shapes: Sequence[Shape], cases: Sequence[str], contenders: Sequence[str], rounds: int) -> list[list[Heat]]:
     """Stages of heats. A stage compiles everything that it needs before it times anything."""
     first, peers = shapes[0], [name for name in contenders if name != OURS]
+    with_entropy = [name for name in peers if PEERS[name].entropy]
 
     def heat(
         study: str, shape: Shape, ours: Sequence[str], theirs: Sequence[str] = (), among: Sequence[str] = peers
     ) -> Heat:
-        # The plot compares like with like, and no target rests on its points: one round is enough.
-        rivals = [peer for peer in among if study != "sweep" or PEERS[peer].entropy]
-        count = {"memory": 0, "sweep": 1}.get(study, rounds)
+        count = {"memory": 0, "sweep": 1}.get(study, rounds)  # no target rests on the sweep's points
         entries = [(case, OURS) for case in ours if OURS in contenders]
-        entries += [(case, peer) for case in theirs for peer in rivals]
+        entries += [(case, peer) for case in theirs for peer in among]
         if entries and count:
             entries.insert(0, ("step" if CASES[entries[0][0]].backward else "forward", FLOOR))
         cells = [
@@ -67,10 +66,10 @@ def plan(shapes: Sequence[Shape], cases: Sequence[str], contenders: Sequence[str
         sizes = [first.tokens // 16, first.tokens // 4, 2 * first.tokens]
         sizes += [] if len(chosen("step", "one-pass")) == 2 else [first.tokens]
         for tokens in filter(None, sizes):
-            main.append(heat("sweep", first.with_tokens(tokens), ["step", "one-pass"], ["step"]))
+            main.append(heat("sweep", first.with_tokens(tokens), ["step", "one-pass"], ["step"], with_entropy))
 
     variants = [(shape, case) for shape in shapes for case in chosen(*VARIANTS)]
-    alike = [name for name in peers if PEERS[name].entropy and not PEERS[name].full_logits]
+    alike = [name for name in with_entropy if not PEERS[name].full_logits]
     unlike = [name for name in peers if name not in alike]
     like_work = [heat("main", shape, [], [case], alike) for shape, case in variants]
     rest = [[heat("main", shape, [], [case], unlike)] for shape, case in variants]
