@@ -60,8 +60,7 @@ def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) ->
     # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
     if first + x.shape[1] > tile.n:
         x = tl.where(real, x, ABSENT)
-    if args.candidates.best is not None:
-        record_candidates(args.candidates, x, rows, columns, at)
+    record_candidates(args.candidates, x, rows, columns, at)
     if any_label:
         is_label = columns[None, :] == label[:, None]
         tl.store(args.label_logit + rows, tl.sum(tl.where(is_label, x, 0), 1), mask=has_label)

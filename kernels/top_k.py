@@ -33,12 +33,13 @@ def empty_candidates(plane: Tensor, k: int, tile_width: int) -> Candidates:
 
 @triton.jit
 def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor) -> None:
-    best = tl.max(x, 1)
-    if candidates.logits is None:
-        tl.store(candidates.best_column + at, tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1))
-    else:
-        tl.store(candidates.logits + rows.to(tl.int64)[:, None] * candidates.stride + columns[None, :], x)
-    tl.store(candidates.best + at, best)
+    if candidates.best is not None:
+        best = tl.max(x, 1)
+        if candidates.logits is None:
+            tl.store(candidates.best_column + at, tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1))
+        else:
+            tl.store(candidates.logits + rows.to(tl.int64)[:, None] * candidates.stride + columns[None, :], x)
+        tl.store(candidates.best + at, best)
 
 
 @triton.jit(do_not_specialize=["first", "k", "columns"])
