@@ -25,7 +25,7 @@ from torch import Tensor
 
 from logitless._arguments import MAX_TOP_K
 from logitless._checks import check_on_device
-from logitless.megatron._replaced import replaced
+from logitless._replaced import replaced
 from logitless.megatron._seam import DeferredLogits, defer_logits
 
 from ._nemo_rl_seams import require, unsupported

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from logitless import LogProbs
-from logitless.megatron._replaced import replaced
+from logitless._replaced import replaced
 
 _CASTS = {"float", "to", "contiguous", "clone"}
 _PRODUCTS = {"mul", "__mul__", "__rmul__"}

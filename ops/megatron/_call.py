@@ -13,11 +13,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from logitless._replaced import replaced
+
 from ._deferred import DeferredLogits
 from ._head import HeadInputs
 from ._lazy import LazyLogits
 from ._model import has_value_head, tp_group, warn_unfused, why_own_loss, why_unfused
-from ._replaced import replaced
 
 PATCH_OPTIONS = "_logitless_options"  # the attribute that marks a model as patched
 _WANT_LOGITS = ("inference_context", "inference_params", "output_processor")

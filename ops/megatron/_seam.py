@@ -22,11 +22,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from logitless._replaced import replaced
+
 from ._call import FusedMethod, to_deferred
 from ._deferred import DeferredLogits
 from ._lazy import LazyLogits
 from ._model import has_value_head, holds_head, language_model
-from ._replaced import replaced
 
 __all__ = ["DeferredLogits", "defer_logits"]
 

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from logitless._arguments import MAX_TOP_K, MIN_TEMPERATURE
+from logitless._replaced import replaced
 from logitless.megatron._model import language_model
-from logitless.megatron._replaced import replaced
 from logitless.megatron._seam import DeferredLogits, defer_logits
 
 from ._losses import DISTILLATION_LOSS, forward_kl_topk, name_of, positions_read
