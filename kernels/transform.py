@@ -36,9 +36,13 @@ def _rounded_product(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Transform) -> tl.tensor:
     """`columns` and `real` (whether the column exists) broadcast against x."""
+    # A logit can be -inf by right: from the bias, or from below fp16's range.
+    MAY_BAN: tl.constexpr = transform.bias is not None or (
+        transform.round_like is not None and transform.round_like.dtype.element_ty == tl.float16
+    )
     if transform.regain is not None:
         x = _rounded_product(x, transform.regain)
-    if transform.softcap is not None or transform.bias is not None:
+    if transform.softcap is not None or MAY_BAN:
         x += x * 0  # an overflow becomes NaN, which can pass neither for the cap nor for a ban
     if transform.bias is not None:
         x += tl.load(transform.bias + columns, mask=real, other=0).to(tl.float32)
@@ -48,7 +52,7 @@ def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Tran
         x = _rounded_product(x, transform.scale)
     if transform.softcap is not None:
         x = _rounded_product(tanh(x * (1 / transform.softcap)), transform.softcap)
-    elif transform.bias is not None:
+    elif MAY_BAN:
         x = tl.where(x < ABSENT, ABSENT, x)
     return x
 

@@ -58,9 +58,9 @@ def parse(
     checks.check_choice("backend", backend, ("auto", "fused", "unfused"))
     checks.check_choice("logit_dtype", logit_dtype, (None, *checks.FLOATS))
     checks.check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
-    checks.check_positive("logit_scale", logit_scale)
+    checks.check_factor("logit_scale", logit_scale)
     if softcap is not None:
-        checks.check_positive("softcap", softcap)
+        checks.check_factor("softcap", softcap)
 
     rank, ranks = _place_in(group)
     sequence_parallel = sequence_parallel and ranks > 1
@@ -102,6 +102,8 @@ def parse(
     )
     if sequence_parallel and not options.reduce_hidden_grad:
         raise ValueError("sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off")
+    if options.fused or options.group is not None:
+        checks.check_no_tangents(hidden=hidden, weight=matrix, bias=bias, temperature=temperature)
     ids = torch.cat(id_lists, 1) if id_lists else None
     tensors = hidden.reshape(-1, hidden.shape[-1]), matrix, bias, flat_labels, inv_temperature, ids
     inputs = Inputs(*map(_arrived, tensors))

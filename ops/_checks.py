@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32)
+_FP32 = torch.finfo(torch.float32)
 
 
 def is_pending(value: Any) -> bool:
@@ -43,6 +45,22 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be finite and greater than 0, got {value}")
 
 
+def check_factor(name: str, value: Any) -> None:
+    """A number that the kernels multiply or divide by."""
+    check_positive(name, value)
+    if not _FP32.tiny <= float(value) <= _FP32.max:
+        raise ValueError(f"{name} must be in fp32's range, {_FP32.tiny:.1e} to {_FP32.max:.1e}, got {value}")
+
+
+def check_no_tangents(**values: Any) -> None:
+    for name, value in values.items():
+        if isinstance(value, Tensor) and unpack_dual(value).tangent is not None:
+            raise ValueError(
+                f"{name} has a forward-mode tangent, which the kernels and collectives would drop. "
+                "Differentiate with backward, or pass backend='unfused' and no group"
+            )
+
+
 def check_integer(name: str, value: Any, low: int, high: int, why: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
@@ -52,7 +70,7 @@ def check_integer(name: str, value: Any, low: int, high: int, why: str = "") -> 
 
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+        raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -62,6 +80,8 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
     check_tensor("hidden", hidden, FLOATS, None)
+    if hidden.is_meta:
+        raise ValueError("hidden is on meta, which holds no values. Move it to a real device")
     if hidden.dim() == 0 or hidden.shape[-1] == 0:
         raise ValueError(f"hidden must be [..., H] with H > 0, got shape {tuple(hidden.shape)}")
     rows = hidden.shape[-1]

@@ -37,7 +37,8 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Score
     else:
         assert picked is not None
         statistics = picked.new_zeros(len(Statistics._fields), n)
-        may_be_banned = inputs.bias is not None or inputs.weight is None  # else -inf is an overflow
+        # Otherwise -inf is an overflow.
+        may_be_banned = inputs.bias is not None or inputs.weight is None or options.logit_dtype == torch.float16
         Statistics(*statistics).label_logit.copy_(picked[:, 0].clamp(min=ABSENT) if may_be_banned else picked[:, 0])
 
     top_logits = top_ids = None

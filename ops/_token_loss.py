@@ -45,8 +45,10 @@ def linear_token_loss(
         The sum of the scored tokens' losses, differentiable in hidden, weight and bias; and the tokens'
         `LogProbs`, detached.
     """
-    if torch.compiler.is_compiling():  # the chunk loop calls autograd, which a graph cannot hold
+    if torch.compiler.is_dynamo_compiling():  # the chunk loop calls autograd, which a graph cannot hold
         return torch.compiler.disable(linear_token_loss)(hidden, weight, labels, loss_fn, *per_token, **options)
+    if torch.compiler.is_exporting():
+        raise RuntimeError("linear_token_loss calls autograd, which torch.export cannot record. Use linear_logprobs")
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
     defaults = linear_logprobs.__kwdefaults__ or {}

@@ -1,5 +1,7 @@
 """torch.compile and CUDA graphs."""
 
+import contextlib
+
 import pytest
 import torch
 from cases import assert_grads, assert_same_bits, assert_values, make, rand, rand_ids, run
@@ -78,6 +80,35 @@ def one_pass(*args, **options):
 def test_one_pass_loss_runs_eagerly_inside_compiled_code():
     compiled = torch.compile(one_pass, backend="aot_eager")
     assert_same_bits(run(compiled, *make(), backend="unfused"), run(one_pass, *make(), backend="unfused"))
+
+
+def test_export_records_the_op_and_refuses_the_one_pass_loss(backend):
+    class Head(torch.nn.Module):
+        def forward(self, *args):
+            return linear_logprobs(*args, backend=backend).log_probs
+
+    class Loss(torch.nn.Module):
+        def forward(self, *args):
+            return one_pass(*args, backend=backend)[0]
+
+    assert_same_bits(torch.export.export(Head(), make()).module()(*make(seed=1)), Head()(*make(seed=1)))
+    with pytest.raises(RuntimeError, match="torch.export cannot record"):
+        torch.export.export(Loss(), make())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [linear_logprobs, one_pass])
+def test_compiled_autograd_over_an_eager_forward(function):
+    def grads(context):
+        hidden, weight, labels = make(dtype=torch.bfloat16)
+        out = function(hidden.requires_grad_(), weight.requires_grad_(), labels)
+        loss = out[0] if function is one_pass else (out.log_probs - out.entropy).sum()
+        with context:
+            loss.backward()
+        return hidden.grad, weight.grad
+
+    compiled = torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager"))
+    assert_same_bits(grads(compiled), grads(contextlib.nullcontext()))
 
 
 @pytest.mark.gpu

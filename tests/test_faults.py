@@ -19,6 +19,7 @@ from cases import (
     run,
 )
 from oracle import oracle
+from torch.autograd import forward_ad
 
 from logitless import linear_logprobs
 
@@ -236,6 +237,31 @@ def test_overflow_shows_in_its_own_token_and_in_the_gradients(backend, dtype, po
     others = torch.arange(9, device=DEVICE) != 4
     assert_same_bits([out.log_probs[others], out.entropy[others]], [clean.log_probs[others], clean.entropy[others]])
     assert d_hidden[others].isfinite().all()
+
+
+@pytest.mark.parametrize("logit", [-7e4, -math.inf])
+def test_a_logit_below_fp16_has_no_probability_unless_it_overflowed_fp32(backend, logit):
+    args = *from_logits([1, 0, logit]), ints(0)
+    out, (_, d_weight) = run(linear_logprobs, *args, logit_dtype=torch.float16, backend=backend)
+    if logit == -math.inf:
+        assert out.entropy.isnan().all() and d_weight.isnan().any()
+    else:
+        want, (_, want_d_weight) = run(oracle, *from_logits([1, 0]), ints(0))
+        assert_values(out, want)
+        assert relative_error(d_weight[:2], want_d_weight) < 2e-5 and not d_weight[2].any()
+
+
+@pytest.mark.parametrize("name", ["hidden", "weight", "bias", "temperature"])
+def test_a_forward_mode_tangent_is_not_dropped(name):
+    hidden, weight, labels = make()
+    arguments = {"hidden": hidden, "weight": weight, "labels": labels, "bias": rand(300), "temperature": rand(37) + 1}
+    with forward_ad.dual_level():
+        arguments[name] = forward_ad.make_dual(arguments[name], rand(*arguments[name].shape, seed=5))
+        with pytest.raises(ValueError, match=f"{name} has a forward-mode tangent"):
+            linear_logprobs(**arguments, backend="fused")
+        got, want = linear_logprobs(**arguments, backend="unfused"), oracle(**arguments)
+        for field in ("log_probs", "entropy"):
+            assert relative_error(*(forward_ad.unpack_dual(getattr(x, field)).tangent for x in (got, want))) < 2e-5
 
 
 def test_worker_thread(backend):
