@@ -1,7 +1,18 @@
-"""Numbers that the kernels share with the plain-PyTorch backend. This file does not need Triton."""
+"""Numbers and size arithmetic that the kernels share with the op. This file does not need Triton."""
 
 # Stands for a logit of -inf. It is finite, so that 0 × ABSENT and ABSENT − ABSENT are 0.
 ABSENT = -1e38
 
 # exp() of anything lower is 0 in fp32. Clamping here keeps p·log p from becoming 0 × -inf.
 MIN_EXPONENT = -200.0
+
+# Buffers of token rows are padded with zeros to a multiple of this, which every tile size divides.
+ROW_MULTIPLE = 128
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

@@ -19,21 +19,8 @@ from .tiles import Tiles
 _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
-def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
-    half = tiles.m // 2
-    a_block = [tiles.k, half] if form.a_transposed else [half, tiles.k]
-    b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
-
-    def describe(x: Tensor | None, block: list[int]) -> Any:
-        return None if x is None else TensorDescriptor(x, x.shape, x.stride(), block, _LAYOUT)
-
-    hidden_block = b_block if form.tokens_along_k else a_block
-    return [
-        describe(a, a_block),
-        describe(b, b_block),
-        describe(unpacked, hidden_block),
-        describe(out, [half, tiles.n]),
-    ]
+def describe(x: Tensor, block: list[int], tiles: Tiles) -> Any:
+    return TensorDescriptor(x, x.shape, x.stride(), block, _LAYOUT)
 
 
 class _Ring(NamedTuple):

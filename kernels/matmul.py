@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from . import portable
+from .constants import ROW_MULTIPLE, ceil_div, round_up
 from .rows import Rows, gather_rows
 from .schedule import Form
-from .tiles import ROW_MULTIPLE, Tiles, ceil_div, round_up, target_of
+from .tiles import Tiles, target_of
 
 
 class Epilogue(NamedTuple):
@@ -63,6 +64,14 @@ def _static(values: Any) -> Any:
     return type(values)(*map(tl.constexpr, values))
 
 
+def _block_shapes(form: Form, tiles: Tiles) -> list[list[int]]:
+    """What one load or store moves of a, b, the unpacked hidden states and out."""
+    m = tiles.m // 2 if tiles.warp_specialized else tiles.m  # each warp group has half of a tile's rows
+    a = [tiles.k, m] if form.a_transposed else [m, tiles.k]
+    b = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
+    return [a, b, b if form.tokens_along_k else a, [m, tiles.n]]
+
+
 def matmul(
     form: Form,
     a: Tensor | Packed,
@@ -92,9 +101,9 @@ def matmul(
         from . import hopper
 
         module, launch = hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
-    operands = module.operands(a, b, unpacked, out, form, tiles)
+    operands = zip((a, b, unpacked, out), _block_shapes(form, tiles), strict=True)
     module.tile_matmul[(blocks,)](
-        *operands,
+        *(None if x is None else module.describe(x, shape, tiles) for x, shape in operands),
         rows.live_count,
         first,
         tokens,

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .constants import ceil_div
 from .numerics import ABSENT, dot
 from .rows import aligned
-from .tiles import Tiles, ceil_div
+from .tiles import Tiles
 from .transform import Transform, to_logits
 
 

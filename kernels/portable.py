@@ -12,23 +12,9 @@ from .schedule import Form, Tile, locate, plan
 from .tiles import Tiles
 
 
-def operands(a: Tensor, b: Tensor, unpacked: Tensor | None, out: Tensor | None, form: Form, tiles: Tiles) -> list[Any]:
-    """Tensor descriptors, or for a card without TMA (pointer, rows, columns, stride)."""
-    a_block = [tiles.k, tiles.m] if form.a_transposed else [tiles.m, tiles.k]
-    b_block = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
-
-    def describe(x: Tensor | None, block: list[int]) -> Any:
-        if x is None:
-            return None
-        return TensorDescriptor(x, x.shape, x.stride(), block) if tiles.tma else (x, *x.shape, x.stride(0))
-
-    hidden_block = b_block if form.tokens_along_k else a_block
-    return [
-        describe(a, a_block),
-        describe(b, b_block),
-        describe(unpacked, hidden_block),
-        describe(out, [tiles.m, tiles.n]),
-    ]
+def describe(x: Tensor, block: list[int], tiles: Tiles) -> Any:
+    """A tensor descriptor, or for a card without TMA (pointer, rows, columns, stride)."""
+    return TensorDescriptor(x, x.shape, x.stride(), block) if tiles.tma else (x, *x.shape, x.stride(0))
 
 
 @triton.jit

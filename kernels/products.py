@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .constants import ceil_div
 from .matmul import Epilogue, Packed, is_aligned, matmul
 from .numerics import narrow
 from .rows import Rows
 from .schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
-from .tiles import Tiles, ceil_div
+from .tiles import Tiles
 
 
 class Output(NamedTuple):

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .constants import ROW_MULTIPLE, ceil_div, round_up
 from .numerics import LOG2_E
-from .tiles import ROW_MULTIPLE, ceil_div, round_up
 
 _ROW_MULTIPLE = tl.constexpr(ROW_MULTIPLE)
 

@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .constants import ROW_MULTIPLE, ceil_div, round_up
 from .matmul import Epilogue, empty_operand, matmul, pack
 from .numerics import ABSENT
 from .rows import Rows
 from .schedule import LOGITS, Tile
 from .statistics import Parts, merge_tiles
-from .tiles import ROW_MULTIPLE, Tiles, ceil_div, round_up
+from .tiles import Tiles
 from .top_k import Candidates, empty_candidates, record_candidates, select_top
 from .transform import Transform, to_logits
 

@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .constants import ROW_MULTIPLE, ceil_div
 from .matmul import Epilogue, Packed, matmul
 from .numerics import LN_2, MIN_EXPONENT, narrow
 from .rows import Rows
 from .scan import Kept
 from .schedule import LOGITS, Tile
-from .tiles import ROW_MULTIPLE, Tiles, ceil_div
+from .tiles import Tiles
 from .transform import Transform, softcap_slope, to_logits
 
 _ROW_MULTIPLE = tl.constexpr(ROW_MULTIPLE)

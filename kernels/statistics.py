@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .constants import ceil_div
 from .numerics import ABSENT, LOG2_E, log1p
 from .rows import Rows, aligned
-from .tiles import ceil_div
 
 
 class Parts(NamedTuple):

@@ -8,9 +8,6 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# Buffers of token rows are padded with zeros to a multiple of this, which every tile size divides.
-ROW_MULTIPLE = 128
-
 
 class Target(NamedTuple):
     backend: str  # "cuda", "hip" or "interpreter"
@@ -69,11 +66,3 @@ def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
     if target.arch in (100, 103):
         return Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True)
     return Tiles(128, 128, 64, warps=8, stages=3)  # fits the 99 KiB of consumer cards
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def ceil_div(size: int, block: int) -> int:
-    return -(-size // block)

@@ -1,7 +1,7 @@
 """Ties forward to backward: an autograd Function in eager mode, a pair of custom ops under torch.compile."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 import torch.distributed as dist
@@ -77,11 +77,19 @@ class _Score(torch.autograd.Function):
 
 # A custom op takes flat arguments, names its group, and returns an empty tensor in place of None.
 
-_CALL_SCHEMA = (
-    "Tensor hidden, Tensor? weight, Tensor? bias, Tensor labels, Tensor inv_temperature, Tensor? ids, "
-    "bool fused, ScalarType dtype, bool tf32, ScalarType? logit_dtype, float logit_scale, float? softcap, "
-    "SymInt ignore_index, bool dense, bool entropy, bool sum_p_squared, SymInt top_k, SymInt vocab_size, "
-    "SymInt first_id, SymInt real_rows, bool sequence_parallel, bool reduce_hidden_grad, str? group"
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    float | None: "float?",
+    Any: "str?",  # the group
+}
+_CALL_SCHEMA = ", ".join(
+    f"{_SCHEMA_TYPES[kind]} {name}" for part in (Inputs, Options) for name, kind in get_type_hints(part).items()
 )
 
 

@@ -93,7 +93,7 @@ def _multiply_out(
                 wait = start_hidden_reduction(d_hidden, options)
         if d_weight is not None:
             share_device = wait is not None and reduces_hidden_grad(options)
-            slab.weight_grad(d_weight._replace(out=d_weight.out[rows]), share_device)
+            slab.weight_grad(d_weight._replace(out=d_weight.out[rows], share_device=share_device))
         if d_bias is not None:
             d_bias[rows] = slab.bias_grad()
     if new_d_hidden is not None and wait is None:  # a rank with nothing to add still takes part

@@ -6,8 +6,8 @@ import torch
 
 from ._backend import get_backend
 from ._parallel import gather_summaries
+from ._summary import merge_top, restore_infinity
 from ._types import Inputs, Options, Scores, Statistics
-from ._unfused import merge_top, restore_infinity
 from .kernels.constants import ABSENT
 
 

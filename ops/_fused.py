@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ._checks import BAD_LABEL, check_on_device
+from ._summary import empty_partial
 from ._types import Inputs, LogitGrad, Options, Sink, Slab, Summary
-from ._unfused import empty_partial
 from .kernels import products, statistics
+from .kernels.constants import ceil_div, round_up
 from .kernels.matmul import Packed, as_operand, empty_operand, pack
 from .kernels.pick import pick
 from .kernels.rows import Rows, aligned, select_rows
 from .kernels.scan import Kept, scan
 from .kernels.slab import Coefficients, convert_kept, pin, recompute_slab
-from .kernels.tiles import Tiles, ceil_div, round_up, target_of, tiles_for
+from .kernels.tiles import Tiles, target_of, tiles_for
 from .kernels.transform import Transform, regain_for
 
 SLAB_BYTES = 300 * 2**20
@@ -104,11 +105,11 @@ class _DenseSlab(NamedTuple):
         with _on_device_of(values):
             products.hidden_grad(values, weight, self.rows, _output(sink, self.unscale), self.tiles)
 
-    def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
+    def weight_grad(self, sink: Sink) -> None:
         values, (packed, unpacked, *place) = _realigned(self.values), self.hidden
         hidden = Packed(_realigned(packed), None if unpacked is None else _realigned(unpacked), *place)
         with _on_device_of(values):
-            products.weight_grad(values, hidden, self.rows, _output(sink, self.unscale), self.tiles, share_device)
+            products.weight_grad(values, hidden, self.rows, _output(sink, self.unscale), self.tiles, sink.share_device)
 
     def bias_grad(self) -> Tensor:
         ones = self.values.new_ones(self.values.shape[0], 16)
@@ -129,7 +130,7 @@ class _SparseSlab(NamedTuple):
         with _on_device_of(self.values):
             products.sparse_hidden_grad(self.columns, self.values, self.weight, _output(sink))
 
-    def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
+    def weight_grad(self, sink: Sink) -> None:
         with _on_device_of(self.values):
             products.sparse_weight_grad(self.columns, self.values, self.hidden, self.stop, _output(sink))
 

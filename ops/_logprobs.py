@@ -37,7 +37,7 @@ def linear_logprobs(
 
     Args:
         hidden: [..., H] in bf16, fp16 or fp32, with any strides.
-        weight: [V, H]; this rank's rows under vocab parallelism.
+        weight: [V, H]; this rank's rows under vocab parallelism. `WiredWeight` is private to the adapters.
         labels: [...] global token ids, already shifted; int64 or int32.
         temperature: A positive number, or a tensor with one element or with labels' number of dimensions.
         entropy: Whether to compute the entropy.

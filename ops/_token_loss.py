@@ -17,11 +17,11 @@ from ._parallel import gather_hidden, reduces_hidden_grad, start_hidden_reductio
 from ._result import LogProbs, assemble, map_fields, unflatten
 from ._types import Differentiable, Inputs, Scores, Sink, Slab
 from ._wiring import WiredWeight
+from .kernels.constants import ROW_MULTIPLE, ceil_div, round_up
 
 LossFunction = Callable[..., Tensor]
 
 KEPT_BYTES = 1200 * 2**20  # of a chunk's logits
-CHUNK_MULTIPLE = 128
 
 
 def linear_token_loss(
@@ -143,9 +143,8 @@ def _differentiate(
 def _chunks(call: Call) -> list[slice]:
     """Equal chunks whose logits fit KEPT_BYTES; the same on every rank."""
     n, itemsize = call.inputs.labels.shape[0], call.options.dtype.itemsize if call.options.fused else 4
-    most = max(1, KEPT_BYTES // (call.inputs.shard_rows * itemsize * CHUNK_MULTIPLE)) * CHUNK_MULTIPLE
-    count = -(-n // most)
-    size = -(-n // (count * CHUNK_MULTIPLE)) * CHUNK_MULTIPLE
+    most = max(1, KEPT_BYTES // (call.inputs.shard_rows * itemsize * ROW_MULTIPLE)) * ROW_MULTIPLE
+    size = round_up(ceil_div(n, ceil_div(n, most)), ROW_MULTIPLE)
     return [slice(start, start + size) for start in range(0, n, size)]
 
 
@@ -229,7 +228,7 @@ class _OnePass(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             sink = weight_sink(weight, ctx.wiring, options.real_rows)
             if slab is not None:
-                slab.weight_grad(Sink(sink.out[: options.real_rows], sink.add, d_weight, scale), reduces)
+                slab.weight_grad(Sink(sink.out[: options.real_rows], sink.add, d_weight, scale, share_device=reduces))
         return (
             None if wait is None else wait().to(hidden_dtype),
             weight_result(sink, ctx.wiring),

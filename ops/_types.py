@@ -114,6 +114,7 @@ class Sink(NamedTuple):
     add: bool = False
     base: Tensor | None = None  # fp32, shaped like out
     scale: Tensor | None = None  # fp32, one element
+    share_device: bool = False  # a collective runs beside the product, and needs processors too
 
 
 class Slab(Protocol):
@@ -128,8 +129,8 @@ class Slab(Protocol):
     def hidden_grad(self, sink: Sink) -> None:
         """slab @ W, into the live rows of [N, H]."""
 
-    def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
-        """slab.T @ hidden, into [stop − start, H]. `share_device`: a collective is running beside it."""
+    def weight_grad(self, sink: Sink) -> None:
+        """slab.T @ hidden, into [stop − start, H]."""
 
     def bias_grad(self) -> Tensor:
         """The fp32 column sums."""

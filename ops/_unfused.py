@@ -1,7 +1,7 @@
 """The plain-PyTorch backend: the kernels' twin, for any device. It works on one block of logits at a time."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._checks import BAD_LABEL, check_on_device
 from ._logit_grad import softcap_slope
+from ._summary import empty_partial, merge_top, restore_infinity
 from ._types import Inputs, LogitGrad, Options, Sink, Summary
 from .kernels.constants import ABSENT, MIN_EXPONENT
 
@@ -61,17 +62,6 @@ def _take(x: Tensor, ids: Tensor, columns: slice, options: Options) -> Tensor:
     return torch.where(inside, restore_infinity(x.gather(1, place)), 0)
 
 
-def restore_infinity(x: Tensor) -> Tensor:
-    return x.masked_fill(x == ABSENT, -torch.inf)
-
-
-def empty_partial(inv_temperature: Tensor) -> Tensor:
-    """The partial statistics of no vocabulary rows."""
-    partial = inv_temperature.new_zeros(5, inv_temperature.shape[0])
-    partial[0] = ABSENT
-    return partial
-
-
 def _partial(x: Tensor, labels: Tensor, inv_temperature: Tensor, columns: slice, options: Options) -> Tensor:
     ids = torch.arange(columns.start, columns.stop, device=x.device) + options.first_id
     others = x.masked_fill(ids == labels[:, None], ABSENT)
@@ -88,14 +78,6 @@ def _merge(partials: Tensor, inv_temperature: Tensor) -> Tensor:
     r = ((m - top) * inv_temperature).exp()
     sums = torch.stack([r * s, r * t + r * s * (m - top), r * r * q, label_logit]).sum(1)
     return torch.cat([top[None], sums])
-
-
-def merge_top(logits: Sequence[Tensor], ids: Sequence[Tensor], k: int) -> tuple[Tensor, Tensor]:
-    """The best k of several runs of candidates, where earlier runs hold lower ids. One run is taken as sorted."""
-    if len(logits) == 1:
-        return logits[0], ids[0]
-    best, order = torch.cat(list(logits), 1).sort(dim=1, descending=True, stable=True)
-    return best[:, :k].contiguous(), torch.cat(list(ids), 1).gather(1, order[:, :k])
 
 
 def _pick(tokens: Tensor, ids: Tensor, inputs: Inputs, options: Options) -> Tensor:
@@ -189,7 +171,7 @@ class _Slab(NamedTuple):
                 total += _matmul(self.values[run, columns], weight[columns].to(self.dtype))
             _write(sink, self.tokens[run], slice(None), total)
 
-    def weight_grad(self, sink: Sink, share_device: bool = False) -> None:
+    def weight_grad(self, sink: Sink) -> None:
         for columns in _runs(self.stop - self.start, BLOCK_COLUMNS):
             total = self.values.new_zeros(columns.stop - columns.start, self.hidden.shape[1])
             for run in _runs(len(self.tokens), BLOCK_TOKENS):
