@@ -20,6 +20,8 @@ def score(inputs: Inputs, options: Options, wiring: WiredWeight) -> tuple[Differ
         group_name = None if options.group is None else options.group.group_name
         outputs = torch.ops.logitless.score(*inputs, *options[:-1], group_name)
         return _split(_without_absent(outputs, inputs, options))
+    if torch.compiler.is_dynamo_compiling():  # a graph cannot hold the trainer's callbacks
+        return torch.compiler.disable(score)(inputs, options, wiring)
     if needs_grad(inputs):
         return _split(_Score.apply(*inputs, options, wiring))
     scores, _ = forward(gather_hidden(inputs, options), options)
@@ -30,9 +32,16 @@ def needs_grad(inputs: Inputs) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs[:3])
 
 
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("logitless has no second derivative: call backward without create_graph=True")
+def eager_backward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a backward that has no derivative of its own, and that compiled autograd must not trace into."""
+
+    @torch._disable_dynamo  # torch.compiler.disable would import the compiler along with logitless
+    def checked(ctx: Any, *grads: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("logitless has no second derivative: call backward without create_graph=True")
+        return function(ctx, *grads)
+
+    return checked
 
 
 def outputs_of(scores: Scores) -> tuple[Any, ...]:
@@ -70,8 +79,8 @@ class _Score(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @eager_backward
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        refuse_double_backward()
         return _run_backward(ctx, grads, lambda *args: backward(*args, wiring=ctx.wiring))  # type: ignore[misc]
 
 

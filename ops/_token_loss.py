@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ._arguments import Call, parse
-from ._autograd import needs_grad, outputs_of, refuse_double_backward
+from ._autograd import eager_backward, needs_grad, outputs_of
 from ._backward import slabs, weight_result, weight_sink
 from ._checks import check_tensor
 from ._forward import forward
@@ -207,8 +207,8 @@ class _OnePass(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_double_backward()
+    @eager_backward
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         weight, d_hidden, d_weight, d_bias, any_scored, *slab_tensors = ctx.saved_tensors
         scale = torch.where(any_scored, scale, 0)  # a mean over no tokens has a scale of inf
         leaves = [c if x is None else x for x, c in zip(slab_tensors, ctx.slab_constants, strict=True)]

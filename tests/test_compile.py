@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from logitless import linear_logprobs, linear_token_loss
 from logitless._arguments import parse
+from logitless._wiring import WiredWeight
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +83,20 @@ def test_one_pass_loss_runs_eagerly_inside_compiled_code():
     assert_same_bits(run(compiled, *make(), backend="unfused"), run(one_pass, *make(), backend="unfused"))
 
 
+def test_a_weight_with_a_gradient_buffer_runs_eagerly_inside_compiled_code():
+    def grads(wrap):
+        hidden, weight, labels = make(dtype=torch.bfloat16)
+        buffer = torch.zeros_like(weight, dtype=torch.float32)
+        wired = WiredWeight(weight.requires_grad_(), lambda: buffer)
+        function = wrap(lambda hidden: linear_logprobs(hidden * 2, wired, labels).log_probs.sum())
+        with torch.no_grad():
+            evaluated = function(hidden)
+        function(hidden.requires_grad_()).backward()
+        return evaluated, hidden.grad, buffer
+
+    assert_same_bits(grads(torch.compile(backend="aot_eager")), grads(lambda function: function))
+
+
 def test_export_records_the_op_and_refuses_the_one_pass_loss(backend):
     class Head(torch.nn.Module):
         def forward(self, *args):
@@ -96,7 +111,6 @@ def test_export_records_the_op_and_refuses_the_one_pass_loss(backend):
         torch.export.export(Loss(), make())
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
 def test_compiled_autograd_over_an_eager_forward(function):
     def grads(context):
