@@ -70,9 +70,9 @@ def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) ->
     m = tl.max(x, 1)
     below = x - m[:, None]  # before scaling: the residue of one fused multiply-add overflows at tiny T
     exponent = below * rate[:, None]
-    e = tl.exp2(exponent)
-    # All sums come before any store, which is a branch that would keep the whole of e in registers.
-    statistics = (m, tl.sum(e, 1), tl.sum(e * below, 1), tl.sum(e * e, 1))
+    u = tl.exp2(exponent)
+    # All sums come before any store, which is a branch that would keep the whole of u in registers.
+    statistics = (m, tl.sum(u, 1), tl.sum(u * below, 1), tl.sum(u * u, 1))
     for i in tl.static_range(4):
         if args.parts[i] is not None:
             tl.store(args.parts[i] + at, statistics[i])

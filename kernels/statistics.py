@@ -45,13 +45,13 @@ def _merge(
         part = start + tl.arange(0, BLOCK)[:, None]
         at, inside = part.to(tl.int64) * stride + token[None, :], (part < count) & live[None, :]
         below = tl.load(parts.m + at, mask=inside, other=ABSENT) - m[None, :]
-        r = tl.exp2(below * rate[None, :])
-        share = r * tl.load(parts.s + at, mask=inside, other=0)
+        w = tl.exp2(below * rate[None, :])
+        share = w * tl.load(parts.s + at, mask=inside, other=0)
         s += share
         if parts.t is not None:
-            t += r * tl.load(parts.t + at, mask=inside, other=0) + share * below
+            t += w * tl.load(parts.t + at, mask=inside, other=0) + share * below
         if parts.q is not None:
-            q += r * r * tl.load(parts.q + at, mask=inside, other=0)
+            q += w * w * tl.load(parts.q + at, mask=inside, other=0)
     return Parts(m, tl.sum(s, 0), tl.sum(t, 0), tl.sum(q, 0))
 
 
@@ -123,14 +123,14 @@ def _finish(
         label_logit += tl.load(partials + rank * stride + 4 * n + token, mask=scored, other=0)
 
     maximum = tl.maximum(m, label_logit)
-    r, label_shift = tl.exp((m - maximum) * c), (label_logit - maximum) * c
-    others, own = r * s, tl.exp(label_shift)
+    w, label_shift = tl.exp((m - maximum) * c), (label_logit - maximum) * c
+    others, own = w * s, tl.exp(label_shift)
     total = others + own
     log_sum = tl.where(label_logit >= m, log1p(others), tl.log(total))
-    weighted = r * t + others * (m - maximum) + own * (label_logit - maximum)
+    weighted = w * t + others * (m - maximum) + own * (label_logit - maximum)
     log_prob = tl.where(label_logit == ABSENT, float("-inf"), label_shift - log_sum)
     entropy = log_sum - weighted * c / total
-    sum_p_squared = (r * r * q + own * own) / (total * total)
+    sum_p_squared = (w * w * q + own * own) / (total * total)
     results = (log_prob, entropy, maximum, log_sum, sum_p_squared, label_logit)
     for i in tl.static_range(6):
         tl.store(out + i * n + token, tl.where(scored, results[i], 0), mask=token < n)

@@ -67,16 +67,16 @@ def _partial(x: Tensor, labels: Tensor, inv_temperature: Tensor, columns: slice,
     others = x.masked_fill(ids == labels[:, None], ABSENT)
     m = others.amax(1)
     below = others - m[:, None]
-    e = (below * inv_temperature[:, None]).exp()
+    u = (below * inv_temperature[:, None]).exp()
     label_logit = _take(x, labels[:, None], columns, options)[:, 0].clamp(min=ABSENT)
-    return torch.stack([m, e.sum(1), (e * below).sum(1), e.square().sum(1), label_logit])
+    return torch.stack([m, u.sum(1), (u * below).sum(1), u.square().sum(1), label_logit])
 
 
 def _merge(partials: Tensor, inv_temperature: Tensor) -> Tensor:
     m, s, t, q, label_logit = partials.unbind(1)
     top = m.amax(0)
-    r = ((m - top) * inv_temperature).exp()
-    sums = torch.stack([r * s, r * t + r * s * (m - top), r * r * q, label_logit]).sum(1)
+    w = ((m - top) * inv_temperature).exp()
+    sums = torch.stack([w * s, w * t + w * s * (m - top), w * w * q, label_logit]).sum(1)
     return torch.cat([top[None], sums])
 
 
@@ -131,14 +131,14 @@ def finish(partials: Tensor, inputs: Inputs, options: Options) -> Tensor:
     c = inputs.inv_temperature
     m, s, t, q, label_logit = _merge(partials, c)
     maximum = torch.maximum(m, label_logit)
-    r, label_shift = ((m - maximum) * c).exp(), (label_logit - maximum) * c
-    others, own = r * s, label_shift.exp()
+    w, label_shift = ((m - maximum) * c).exp(), (label_logit - maximum) * c
+    others, own = w * s, label_shift.exp()
     total = others + own
     log_sum = torch.where(label_logit >= m, others.log1p(), total.log())
-    weighted = r * t + others * (m - maximum) + own * (label_logit - maximum)
+    weighted = w * t + others * (m - maximum) + own * (label_logit - maximum)
     log_probs = (label_shift - log_sum).masked_fill(label_logit == ABSENT, -torch.inf)
     entropy = log_sum - weighted * c / total
-    sum_p_squared = (r * r * q + own * own) / (total * total)
+    sum_p_squared = (w * w * q + own * own) / (total * total)
     statistics = torch.stack([log_probs, entropy, maximum, log_sum, sum_p_squared, label_logit])
     return torch.where(inputs.labels != options.ignore_index, statistics, 0)
 
