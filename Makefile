@@ -1,9 +1,9 @@
-# Each target sets up .venv first. To use an environment of your own: make test PYTHON=python
-ifndef PYTHON
+# Each target sets up .venv first. To install into an environment of your own instead: make test PYTHON=python
+ifeq ($(origin PYTHON),command line)
+INSTALLED := install
+else
 PYTHON := .venv/bin/python
 INSTALLED := .venv/.installed
-else
-INSTALLED := install
 endif
 TEST_FLAGS ?= -n auto --maxprocesses 8
 
