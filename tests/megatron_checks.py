@@ -183,15 +183,10 @@ def assert_same(actual, expected, dtype=torch.float32):
 @contextlib.contextmanager
 def no_logits():
     """Fails if a real output layer runs, or if logitless says that one did."""
-    real = tensor_parallel.ColumnParallelLinear.forward
 
-    def guarded(self, *args, **kwargs):
+    def guard(layer, *args, **kwargs):
         assert "weight" not in kwargs and len(args) < 2, "the real output layer ran"  # no other gets a weight
-        return real(self, *args, **kwargs)
 
-    with (
-        mock.patch.object(tensor_parallel.ColumnParallelLinear, "forward", guarded),
-        warnings.catch_warnings(),
-    ):
+    with models.watch_linear_layers(guard), warnings.catch_warnings():
         warnings.filterwarnings("error", "logitless")
         yield

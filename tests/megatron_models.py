@@ -5,6 +5,7 @@ model = build_gpt(sequence_parallel=True, tied=True)   # any other keyword goes 
 twin = build_gpt(sequence_parallel=True, tied=True)    # the same weights
 """
 
+import contextlib
 import dataclasses
 import importlib.util
 import logging
@@ -23,6 +24,8 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from ranks import rank_device
+
+from logitless.megatron import _model
 
 VOCAB, HIDDEN, MAX_LENGTH = 96, 32, 128
 _layout = None
@@ -206,6 +209,24 @@ def wrap(model, **ddp):
         model = Float16Module(config, model)
     ddp_config = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": True} | ddp)
     return DistributedDataParallel(config, ddp_config, model)
+
+
+@contextlib.contextmanager
+def watch_linear_layers(watch):
+    """Shows `watch` the arguments of every real ColumnParallelLinear forward. logitless takes it for Megatron's."""
+    real, is_foreign = tensor_parallel.ColumnParallelLinear.forward, _model._is_foreign
+
+    def watched(*args, **kwargs):
+        watch(*args, **kwargs)
+        return real(*args, **kwargs)
+
+    with (
+        mock.patch.object(tensor_parallel.ColumnParallelLinear, "forward", watched),
+        mock.patch.object(
+            _model, "_is_foreign", lambda function: is_foreign(real if function is watched else function)
+        ),
+    ):
+        yield
 
 
 def gradients(model):

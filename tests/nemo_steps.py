@@ -7,7 +7,6 @@ from unittest import mock
 import megatron_models as models
 import torch
 from megatron.core import parallel_state as mpu
-from megatron.core.tensor_parallel import layers
 from nemo_rl.algorithms.logits_sampling_utils import TrainingSamplingParams
 from nemo_rl.algorithms.loss import loss_functions as losses
 from nemo_rl.algorithms.loss.interfaces import LossInputType, LossType
@@ -136,14 +135,10 @@ def stock():
 @contextlib.contextmanager
 def real_head_calls(model):
     """Lists the calls of the real output layer, each of which makes logits."""
-    calls, forward = [], layers.ColumnParallelLinear.forward
+    calls = []
     heads = [module for name, module in model.named_modules() if name.endswith("output_layer")]
 
-    def spy(self, *args, **kwargs):
-        calls.extend(head for head in heads if head is self)
-        return forward(self, *args, **kwargs)
-
-    with mock.patch.object(layers.ColumnParallelLinear, "forward", spy):
+    with models.watch_linear_layers(lambda layer, *_, **__: calls.extend(head for head in heads if head is layer)):
         yield calls
 
 

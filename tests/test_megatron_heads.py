@@ -1,7 +1,10 @@
 """Heads and models that are not plain: the right result through the real layer, and one warning."""
 
 import copy
+import functools
+import inspect
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +14,10 @@ pytest.importorskip("megatron.core")
 import megatron_checks as checks
 import megatron_models as models
 from megatron.core import tensor_parallel
+from megatron.core.models.common.language_module import language_module
 from megatron.core.models.gpt import GPTModel
 from ranks import rank_device
+from torch.utils.checkpoint import checkpoint
 
 from logitless.megatron import forward_logprobs, patch
 
@@ -110,6 +115,18 @@ def only_look(logits):
     return logits
 
 
+def look_in_inference_mode(logits):
+    with torch.inference_mode():
+        assert logits.abs().max() > 0
+    return logits
+
+
+def hold_a_copy_constant(logits):
+    with torch.no_grad():
+        constant = logits * 0.5
+    return logits - constant
+
+
 def compare(mode, reason, prepare=None, change=None, **config):
     stock, fused = (models.build_gpt(**config) for _ in range(2))
     for model in (stock, fused):
@@ -150,7 +167,10 @@ def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
     checks.on_ranks(compare, mode, "CappedLayer", capped_layer, tp=2, sequence_parallel=True, tied=True)
 
 
-@pytest.mark.parametrize("change", [cap, forbid_ids, scale_a_view, change_the_source_later, only_look])
+@pytest.mark.parametrize(
+    "change",
+    [cap, forbid_ids, scale_a_view, change_the_source_later, only_look, look_in_inference_mode, hold_a_copy_constant],
+)
 def test_code_after_the_head_gets_real_logits(change):
     for mode in checks.MODES[:2]:
         checks.on_ranks(compare, mode, "reads or changes them", change=change, cls=ChangesLogits)
@@ -171,6 +191,86 @@ def smooth_labels(model):
 def test_a_models_own_cross_entropy_is_kept():
     (report,) = checks.on_ranks(compare, "patch", "own vocab_parallel_cross_entropy", smooth_labels)
     assert report.status == "unfused"
+
+
+def patched_in_megatron(name):
+    owners = {
+        "forward": [tensor_parallel.ColumnParallelLinear],
+        "compute_language_model_loss": [language_module.LanguageModule],
+        "vocab_parallel_cross_entropy": [
+            tensor_parallel,
+            inspect.getmodule(tensor_parallel.vocab_parallel_cross_entropy),
+        ],
+    }[name]
+    real = getattr(owners[0], name)
+
+    @functools.wraps(real)
+    def doubled(*args, **kwargs):
+        output = real(*args, **kwargs)
+        return (2 * output[0], output[1]) if isinstance(output, tuple) else 2 * output
+
+    with mock.patch.object(owners[0], name, doubled), mock.patch.object(owners[-1], name, doubled):
+        return compare("patch", name)
+
+
+@pytest.mark.parametrize("name", ["forward", "compute_language_model_loss", "vocab_parallel_cross_entropy"])
+def test_a_patch_on_megatron_itself_is_kept(name):
+    (report,) = checks.on_ranks(patched_in_megatron, name)
+    assert report.status == "unfused"
+
+
+class Reference(GPTModel):
+    forward = torch.no_grad()(GPTModel.forward)
+
+
+def forward_without_gradients():
+    model, batch = models.build_gpt(cls=Reference), checks.make_batch()
+    _, expected = checks.forward(model, batch, "logprobs", False)
+    for mode in checks.MODES[1:]:
+        with checks.no_logits():
+            loss, values = checks.forward(model, batch, mode, True)
+        checks.assert_same(values, expected)
+        assert not loss.requires_grad
+
+
+def test_a_forward_without_gradients_gives_the_head_none():
+    checks.on_ranks(forward_without_gradients)
+
+
+class Checkpointed(GPTModel):
+    def forward(self, ids, positions, mask, labels=None):
+        def run(embedded):
+            return GPTModel.forward(self, ids, positions, mask, embedded)
+
+        logits = checkpoint(run, self.embedding(ids, positions), use_reentrant=True)
+        if labels is None:
+            return logits
+        return self.compute_language_model_loss(labels, logits.transpose(0, 1).contiguous())
+
+
+@pytest.mark.parametrize("mode", checks.MODES)
+def test_a_head_inside_a_reentrant_checkpoint_runs_for_real(mode):
+    checks.on_ranks(compare, mode, "inside a torch.autograd.Function", cls=Checkpointed)
+
+
+class WeighsByConfidence(GPTModel):
+    """Does what Megatron's MTP code does: it passes a copy of the labels, then asks for the largest logit."""
+
+    def forward(self, *args, labels):
+        logits = super().forward(*args).transpose(0, 1).contiguous()
+        return self.compute_language_model_loss(labels.clone(), logits) * logits.max(dim=-1)[0].detach().T
+
+
+def largest_logit():
+    # In fp32, Megatron's loss overwrites its logits.
+    model = models.build_gpt(cls=WeighsByConfidence, dtype=torch.float16)
+    expected = checks.results(model, "patch", False)
+    with pytest.warns(UserWarning, match="reads or changes them"):
+        checks.assert_same(checks.results(model, "patch", True), expected, torch.float16)
+
+
+def test_the_largest_logit_is_real_after_the_loss():
+    checks.on_ranks(largest_logit, tp=2)
 
 
 def cut_logits():

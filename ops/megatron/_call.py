@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,12 +18,13 @@ from logitless._replaced import replaced
 
 from ._deferred import DeferredLogits
 from ._head import HeadInputs
-from ._lazy import LazyLogits
+from ._lazy import LazyLogits, inside_function
 from ._model import has_value_head, tp_group, warn_unfused, why_own_loss, why_unfused
 
 PATCH_OPTIONS = "_logitless_options"  # the attribute that marks a model as patched
 _WANT_LOGITS = ("inference_context", "inference_params", "output_processor")
 _LOGITS_USED = "code between its output layer and its loss reads or changes them"
+_IN_FUNCTION = "its output layer runs inside a torch.autograd.Function, such as a reentrant checkpoint"
 
 
 class FusedMethod:
@@ -30,6 +32,8 @@ class FusedMethod:
 
     def __init__(self, lm: Any, name: str, defer: bool = False) -> None:
         self.lm, self.defer = lm, defer
+        # A deferred call is scored where the method is made; any other, where it is called.
+        self.made_with_grad = torch.is_grad_enabled()
         self.shadowed = name in vars(lm)
         self.__wrapped__ = getattr(lm, name)  # the name that inspect.signature follows
 
@@ -41,7 +45,8 @@ class FusedMethod:
         if nested or not (self.defer or wants_loss and PATCH_OPTIONS in vars(lm)) or has_value_head(lm):
             return method(*args, **kwargs)
 
-        call = _Call(lm, given.get("labels"), self.defer)
+        scored_with_grad = self.made_with_grad if self.defer else torch.is_grad_enabled()
+        call = _Call(lm, given.get("labels"), self.defer, scored_with_grad)
         with ExitStack() as stack:
             if reason := why_unfused(lm) or (None if self.defer else call.own_loss):
                 warn_unfused(lm, reason)
@@ -73,8 +78,9 @@ def _real(logits: Tensor | LazyLogits) -> Tensor:
 
 
 class _Call:
-    def __init__(self, lm: Any, labels: Tensor | None, defer: bool) -> None:
-        self.lm, self.labels, self.defer = lm, labels, defer
+    def __init__(self, lm: Any, labels: Tensor | None, defer: bool, scored_with_grad: bool) -> None:
+        self.lm, self.labels, self.defer, self.scored_with_grad = lm, labels, defer, scored_with_grad
+        self.mtp_losses_left = lm.config.mtp_num_layers or 0  # they come before the main head's
         self.options = vars(lm).get(PATCH_OPTIONS, {})
         self.own_loss = why_own_loss(lm)
         self.real_head: Callable[..., Any] = lm.output_layer.forward
@@ -95,11 +101,17 @@ class _Call:
         gathered = bool(gather) and group.size() > 1
         if weight is None or input_.ndim != 3 or gathered and not self.defer:
             return run()
+        if self.scored_with_grad and inside_function():  # only a tensor can carry a gradient out of it
+            warn_unfused(self.lm, _IN_FUNCTION)
+            return run()
+        bias = None if layer.skip_bias_add else layer.bias
+        if not torch.is_grad_enabled():  # the logits are constants, wherever they are scored
+            input_, weight, bias = tree_map_only(Tensor, Tensor.detach, (input_, weight, bias))
         inputs = HeadInputs(
             input_,
             weight,
             group if group.size() > 1 else None,
-            bias=None if layer.skip_bias_add else layer.bias,
+            bias=bias,
             sequence_parallel=layer.sequence_parallel and group.size() > 1,
             reduce_hidden_grad=layer.sequence_parallel or layer.allreduce_dgrad or not layer.disable_grad_reduce,
             into_main_grad=layer.gradient_accumulation_fusion,
@@ -122,7 +134,9 @@ class _Call:
                 return self.real_loss(labels, _real(logits), return_argmax=True)
             return self.real_loss(labels, _real(logits)), None
 
-        predict = return_argmax or lazy and not is_main and self.lm.training and _mtp_counts_hits()
+        is_mtp = not is_main and self.mtp_losses_left > 0
+        self.mtp_losses_left -= is_mtp
+        predict = return_argmax or lazy and is_mtp and self.lm.training and _mtp_counts_hits()
         # Megatron's loss takes any negative label, and leaves it to the loss mask.
         out = to_deferred(self.lm, logits.transpose(0, 1)).logprobs(
             labels, mask=labels >= 0, entropy=False, **({"top_k": 1} if predict else {})

@@ -22,6 +22,11 @@ _OPERATORS = (
 )
 
 
+def inside_function() -> bool:
+    """Whether a custom autograd Function's forward is running. Only that and inference mode stop forward-mode AD."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 class LazyLogits:
     """[s, b, V/tp], or [b, s, V/tp] once transposed."""
 
@@ -32,7 +37,7 @@ class LazyLogits:
         self.scale, self.batch_first = 1.0, False
         self.dtype, self.device = inputs.hidden.dtype, inputs.hidden.device
         self.predictions: Tensor | None = None  # [s, b], left by an MTP head's loss for its metric
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad_enabled, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._run_layer = self._compute = cache(run_layer)
         self._derived: list[weakref.ref] = []  # every `_compute` that stems from this call of the layer
 
@@ -96,7 +101,7 @@ class LazyLogits:
         return self.predictions is not None and (args, kwargs) == ((), {"dim": -1})
 
     def _then(self, step: Callable[[Tensor], Tensor], **changes: Any) -> Any:
-        if self.computed:
+        if self.computed or self._grad_enabled and not torch.is_grad_enabled():  # the result is a constant
             return step(self._use())
         result = copy.copy(self)
         vars(result).update(changes, predictions=None, _compute=cache(lambda: step(self._compute())))
@@ -104,14 +109,13 @@ class LazyLogits:
         return result
 
     def _use(self) -> Tensor:
-        # Only a custom Function's forward turns off forward-mode AD. Autograd saw no tensor go in.
-        if self._grad_enabled and not torch._C._is_fwd_grad_enabled():
+        if self._grad_enabled and inside_function():  # autograd saw no tensor go in
             raise TypeError(
                 "the model hands its logits straight to a torch.autograd.Function, where logitless cannot "
                 "give them a gradient; pass logits.clone() there, or leave this model unpatched"
             )
         self.warn()
-        with torch.set_grad_enabled(self._grad_enabled):
+        with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad_enabled):
             for reference in self._derived:  # now, before the caller can change their source in place
                 if compute := reference():
                     compute()

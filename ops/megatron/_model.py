@@ -1,11 +1,14 @@
 """Find the language model inside its wrappers, and decide whether the kernels can stand for its head."""
 
+import sys
 import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import nn
+
+from logitless._replaced import origin
 
 _warned: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
@@ -61,7 +64,7 @@ def why_unfused(lm: Any) -> str | None:
     ):
         return f"the output layer is a {type(head).__name__}, which computes its own logits"
     # Up to 0.15 the layer itself keeps one of Megatron's functions in _forward_impl.
-    if _overridden(head, "forward") or _is_foreign(vars(head).get("_forward_impl")):
+    if _overridden(head, "forward") or _is_foreign(getattr(head, "_forward_impl", None)):
         return "the output layer's forward has been replaced"
     if head._forward_hooks or head._backward_hooks or head._backward_pre_hooks:
         return "the output layer has hooks that see its logits or their gradient"
@@ -81,14 +84,22 @@ def why_unfused(lm: Any) -> str | None:
 
 def why_own_loss(lm: Any) -> str | None:
     """Why the model's loss method has to run, or None when it is Megatron's cross entropy."""
-    from megatron.core.models.common.language_module.language_module import LanguageModule
+    from megatron.core import tensor_parallel
+    from megatron.core.models.common.language_module import language_module
 
     name = "compute_language_model_loss"
-    if getattr(type(lm), name) is not getattr(LanguageModule, name) or _overridden(lm, name):
+    if getattr(type(lm), name) is not getattr(language_module.LanguageModule, name) or _overridden(lm, name):
         return f"the model has its own {name}"
-    function = getattr(lm, "vocab_parallel_cross_entropy", None)  # what that method calls in 0.21
-    if _is_foreign(function) or getattr(function, "keywords", {}).get("label_smoothing"):
-        return "the model has its own vocab_parallel_cross_entropy"
+    for owner, name in (  # what that method calls
+        (lm, "vocab_parallel_cross_entropy"),  # these two in 0.21
+        (sys.modules.get("megatron.core.ops.loss.cross_entropy"), "vocab_parallel_cross_entropy"),
+        (tensor_parallel, "vocab_parallel_cross_entropy"),
+        (language_module, "fused_vocab_parallel_cross_entropy"),
+        (language_module, "te_parallel_cross_entropy"),
+    ):
+        function = getattr(owner, name, None)
+        if _is_foreign(function) or getattr(function, "keywords", {}).get("label_smoothing"):
+            return f"the model has its own {name}"
     return None
 
 
@@ -101,13 +112,13 @@ def warn_unfused(lm: nn.Module, reason: str) -> None:
 
 
 def _overridden(module: nn.Module, name: str) -> bool:
-    method = getattr(module, name)
-    return getattr(method, "__func__", None) is not getattr(type(module), name)
+    """On the instance, or in Megatron's class itself."""
+    function = getattr(type(module), name)
+    return getattr(getattr(module, name), "__func__", None) is not function or _is_foreign(function)
 
 
 def _is_foreign(function: Any) -> bool:
-    module = getattr(getattr(function, "func", function), "__module__", None) or ""
-    return function is not None and not module.startswith("megatron.")
+    return function is not None and not origin(function).startswith("megatron.core.")
 
 
 def _logits_observed() -> bool:
