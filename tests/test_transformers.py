@@ -141,6 +141,45 @@ def test_any_other_change_falls_back_to_real_logits(change, device):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("on_head", [True, False])
+def test_logits_kept_for_later_are_never_zeros(on_head, device):
+    model, batch, kept = tiny_model("llama", device), padded_batch(device), []
+    module, pick = (model.lm_head, lambda x: x) if on_head else (model, lambda output: output.logits)
+    with module.register_forward_hook(lambda _, __, output: kept.append(pick(output).float())):
+        causal_lm_logprobs(model, batch, backend="unfused")
+    with pytest.raises(RuntimeError, match=r"`logsumexp`.*logits\[\.\.\.\]"):
+        kept[-1].logsumexp(-1)
+    with (
+        module.register_forward_hook(lambda _, __, output: kept.append(pick(output)[...])),
+        pytest.warns(UserWarning, match="full logits"),
+    ):
+        causal_lm_logprobs(model, {"input_ids": batch["input_ids"]})
+    close(kept[-1], model(batch["input_ids"]).logits)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_repeated_forward_draws_the_same_dropout(fused, device):
+    """A reentrant checkpoint takes its gradient from a later call with the same seed."""
+    model, batch = tiny_model("gemma2", device, attention_dropout=0.5).train(), padded_batch(device)
+    if not fused:
+        model.lm_head.register_forward_hook(lambda _, __, x: x.clamp(max=1))
+
+    def seeded():
+        torch.manual_seed(1)
+        return causal_lm_logprobs(model, batch, backend="unfused").log_probs
+
+    with contextlib.nullcontext() if fused else pytest.warns(UserWarning, match="full logits"):
+        first = seeded()
+    assert torch.equal(first, seeded())
+
+
+def test_a_backward_hook_on_the_head_is_kept(device):
+    model = tiny_model("llama", device)
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],))
+    with pytest.warns(UserWarning, match="full logits"):
+        assert_matches_logits(model, device)
+
+
 def test_a_scale_that_never_settles_falls_back(device):
     model, batch, scales = tiny_model("llama", device), padded_batch(device), iter([2, 3, 4])
     wanted, _, _ = from_logits(model, batch, 1 / 4)
@@ -210,6 +249,15 @@ def test_labels_give_the_models_own_loss(device):
     out = causal_lm_logprobs(model, batch, entropy=False, backend="unfused")
     assert out.entropy is None and not out.log_probs[:, :5].any() and batch["labels"] is labels
     close(-out.log_probs.sum() / (labels != -100).sum(), model(**batch).loss)
+
+
+@pytest.mark.parametrize("ignore_index", [-1, 7])
+def test_a_label_of_minus_100_is_skipped_under_any_ignore_index(ignore_index, device):
+    model, ids = tiny_model("llama", device), torch.tensor([[3, 4, 5, 7, 8]], device=device)
+    wanted, _, _ = from_logits(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    batch = {"input_ids": ids, "labels": torch.tensor([[3, -100, 5, ignore_index, 8]], device=device)}
+    out = causal_lm_logprobs(model, batch, ignore_index=ignore_index, backend="unfused")
+    close(out.log_probs, wanted * torch.tensor([0, 0, 1, 0, 1], device=device))
 
 
 def test_options_line_up_with_input_ids(device):
@@ -326,6 +374,13 @@ def test_an_error_leaves_the_model_as_it_was(device):
     model = tiny_model("llama", device)
     with pytest.raises(ValueError, match="temperature"):
         causal_lm_logprobs(model, padded_batch(device), temperature=-1.0)
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    for module in (model.model, model.lm_head, model):
+        with module.register_forward_hook(run_out_of_memory), pytest.raises(torch.OutOfMemoryError):
+            causal_lm_logprobs(model, padded_batch(device), backend="unfused")
     assert "forward" not in vars(model.lm_head)
     assert_matches_logits(model, device)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from logitless import LogProbs
 from logitless._result import map_fields
 
+_SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
 FORCED_INPUTS = {"use_cache": False, "return_dict": True}
 _REFUSED = {
@@ -38,7 +39,8 @@ class Batch:
             self.targets, scored = _take(self.targets, back), _take(scored, back)
         if (positions := _text_positions(self.inputs.get("position_ids"), labels)) is not None:
             scored &= _take(positions, self.targets) > positions  # else a packed sequence ends here
-        self.labels = torch.where(scored, _take(labels, self.targets), options.get("ignore_index", -100))
+        labels = _take(labels, self.targets)
+        self.labels = torch.where(scored & (labels != _SKIPPED), labels, options.get("ignore_index", _SKIPPED))
         self.options = {name: self._line_up(name, value) for name, value in options.items()}
 
     def arguments(self, device: torch.device) -> dict[str, Any]:

@@ -61,6 +61,7 @@ class HeadCall(TorchFunctionMode):
         self.score, self.grad_enabled = score, torch.is_grad_enabled()
         self.result: LogProbs | None = None
         self.obstacle: str | None = None  # the first use of the logits that the op cannot reproduce
+        self.finished = False
 
     def watching(self, head: nn.Module) -> AbstractContextManager[None]:
         forward = head.forward
@@ -86,13 +87,18 @@ class HeadCall(TorchFunctionMode):
 
     def finish(self, logits: Any) -> tuple[Transform, Tensor] | None:
         """What the model did to its logits and the zero that came out of it; None if there is an obstacle."""
-        if not isinstance(logits, StandIn):
+        zero = logits.zero() if isinstance(logits, StandIn) else None
+        if zero is None:
             self.object_to("a step that replaces them")
-            return None
-        zero = logits.zero()
-        return None if self.obstacle else (logits.transform, zero)
+        self.finished = True
+        return None if self.obstacle or zero is None else (logits.transform, zero)
 
     def object_to(self, use: str) -> None:
+        if self.finished:  # too late to fall back
+            raise RuntimeError(
+                f"logits that were kept from a call of causal_lm_logprobs go through {use}, but were never "
+                "computed. Keep `logits[...]` instead, which makes the call compute them"
+            )
         self.obstacle = self.obstacle or f"its logits go through {use}"
 
 

@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import get_device_states, set_device_states
 from transformers import PreTrainedModel
 
 from logitless import LogProbs, linear_logprobs
@@ -47,6 +48,7 @@ def causal_lm_logprobs(model: nn.Module, batch: Mapping[str, Any], **options: An
 
     # The first call learns a scale or softcap from one forward, and repeats the forward with it.
     expected = _transforms.get(head, Transform())
+    rewind = _random_state(model)
     for retries in (1, 0):
         if expected is None:
             break
@@ -56,6 +58,7 @@ def causal_lm_logprobs(model: nn.Module, batch: Mapping[str, Any], **options: An
                 _logger.info("logitless scores %s without logits: %s", type(lm).__name__, expected.options())
             _transforms[head] = expected
             return rows.restore(outcome)
+        rewind()
         expected = outcome if isinstance(outcome, Transform) and retries else None
         if expected is None:
             reason = outcome if isinstance(outcome, str) else "its logits' scale changes from call to call"
@@ -99,6 +102,19 @@ def _try_fused(
     zero = zero.to(call.result.log_probs.device, torch.float32)
     tied = {name: x + zero for name, x in vars(call.result).items() if x is not None and x.requires_grad}
     return dataclasses.replace(call.result, **tied)
+
+
+def _random_state(model: nn.Module) -> Callable[[], None]:
+    """A function that rewinds the random generators to now, so that a discarded forward changes no dropout."""
+    on_each_device = {p.device: p for p in model.parameters() if p.device.type not in ("cpu", "meta")}
+    cpu_state, (devices, states) = torch.get_rng_state(), get_device_states(*on_each_device.values())
+
+    def rewind() -> None:
+        torch.set_rng_state(cpu_state)
+        if devices:
+            set_device_states(devices, states, device_type=next(iter(on_each_device)).type)
+
+    return rewind
 
 
 def _logits(model: nn.Module, rows: Batch) -> Tensor:
