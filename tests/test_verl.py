@@ -148,8 +148,13 @@ def test_own_distillation_loss_gets_logits():
 
 
 @from_0_9
-def test_own_logits_processor_is_kept():
-    check("compare_own_processor")
+@pytest.mark.parametrize("before_the_adapter", [False, True])
+def test_own_logits_processor_is_kept(before_the_adapter):
+    check("compare_own_processor", before_the_adapter=before_the_adapter)
+
+
+def test_a_wrapper_of_verls_loss_gets_every_token():
+    check("compare_wrapped_loss")
 
 
 def test_logs_one_line():

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from functools import partial
+from functools import partial, wraps
 from unittest import mock
 
 import megatron_models
@@ -167,15 +167,33 @@ def compare_own_distillation_loss():
     compare(loss=loss, batch=batch, scored="all", outputs=["first"], warning="takes the student's logits")
 
 
-def compare_own_processor():
+def compare_wrapped_loss():
+    stock = loss_function("sft")
+
+    @wraps(stock.func)
+    def with_prompts(model_output, **kwargs):
+        return stock(model_output=model_output, **kwargs)[0] - model_output["log_probs"].values().mean(), {}
+
+    compare(loss=with_prompts, batch={"kind": "sft"}, scored="all")
+
+
+def compare_own_processor(before_the_adapter):
     engine_class = verl_engine.MegatronEngineWithLMHead
     stock = engine_class._lm_head_logits_processor
 
+    @wraps(stock)
     def doubled(self, logits, *args, **kwargs):
         return stock(self, logits * 2, *args, **kwargs)
 
     model_config()
-    with mock.patch.object(engine_class, "_lm_head_logits_processor", doubled):
+    from logitless.adapters.verl import _engine
+
+    methods = {name: getattr(engine_class, name) for name in ("forward_step", "_maybe_enable_fused_kernels")}
+    if before_the_adapter:
+        methods = {name: method.__wrapped__ for name, method in methods.items()}
+    with mock.patch.multiple(engine_class, _lm_head_logits_processor=doubled, **methods):
+        if before_the_adapter:
+            _engine.patch_engine(verl_engine.transformer_impl)
         compare(scored="all", warning="its own _lm_head_logits_processor")
 
 

@@ -18,17 +18,18 @@ import torch
 from torch import Tensor
 
 from logitless._arguments import MAX_TOP_K, MIN_TEMPERATURE
-from logitless._replaced import replaced
+from logitless._replaced import origin, replaced
 from logitless.megatron._model import language_model
 from logitless.megatron._seam import DeferredLogits, defer_logits
 
-from ._losses import DISTILLATION_LOSS, forward_kl_topk, name_of, positions_read
+from ._losses import DISTILLATION_LOSS, forward_kl_topk, positions_read
 
 _logger = logging.getLogger(__package__)
 _logger.setLevel(logging.INFO)  # verl sets the root logger to WARNING
 
 _GETTERS = ("get_mcore_engine_forward_fn", "get_mcore_forward_no_padding_fn")  # from 0.8; 0.7
 _PROCESSOR = "_lm_head_logits_processor"  # from 0.9; before, a closure that no subclass can change
+_STOCK_PROCESSOR = f"verl.workers.engine.megatron.transformer_impl.{_PROCESSOR}"
 _PROCESSOR_TAKES = {
     *("self", "logits", "label", "temperature", "calculate_entropy", "calculate_sum_pi_squared"),
     *("distillation_use_topk", "distillation_only", "logits_processor_func", "batch", "data_format"),
@@ -49,7 +50,6 @@ def patch_engine(module: ModuleType) -> None:
     mcore = importlib.import_module("verl.models.mcore")
     getter = _check_seams(engine_class, mcore)
     stock_step, stock_enable = engine_class.forward_step, engine_class._maybe_enable_fused_kernels
-    stock_processor = getattr(engine_class, _PROCESSOR, None)
 
     @functools.wraps(stock_enable)
     def leave_fused_kernels_off(engine: Any) -> None:
@@ -64,7 +64,7 @@ def patch_engine(module: ModuleType) -> None:
         module.tu.assign_non_tensor(batch, use_fused_kernels=False)
         postprocess = kwargs.get("postprocess_micro_batch_func") or args[-1]
         step = _Step(engine, getattr(postprocess, "keywords", {}).get("loss_function", postprocess), batch)
-        own_processor = getattr(getattr(engine, _PROCESSOR, None), "__func__", None) is not stock_processor
+        own_processor = hasattr(engine, _PROCESSOR) and origin(getattr(engine, _PROCESSOR)) != _STOCK_PROCESSOR
         if reason := f"the engine has its own {_PROCESSOR}" if own_processor else step.why_stock(model):
             warnings.warn(f"logitless leaves verl to compute the full logits: {reason}", stacklevel=1)
             return stock_step(engine, iter([batch]), model, *args, **kwargs)
@@ -123,8 +123,8 @@ class _Step:
             return "it finds no Megatron language model under .module or .language_model"
         if not self.asks("distillation_use_topk"):
             return None
-        if name_of(self.loss_function) != DISTILLATION_LOSS:
-            return f"the distillation loss {name_of(self.loss_function)} takes the student's logits"
+        if origin(self.loss_function) != DISTILLATION_LOSS:
+            return f"the distillation loss {origin(self.loss_function)} takes the student's logits"
         if (k := self.batch["teacher_ids"].shape[-1]) > MAX_TOP_K:
             return f"the teacher's topk is {k}, above {MAX_TOP_K}"
         return None

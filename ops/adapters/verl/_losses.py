@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from logitless import LogProbs
+from logitless._replaced import origin
 
 DISTILLATION_LOSS = "verl.trainer.distillation.losses.distillation_ppo_loss"
 _PPO_LOSS = "verl.workers.utils.losses.ppo_loss"
 _SFT_LOSS = "verl.workers.utils.losses.sft_loss"
-
-
-def name_of(loss_function: Any) -> str:
-    function = getattr(loss_function, "func", loss_function)  # verl binds its configs with partial
-    return f"{getattr(function, '__module__', None)}.{getattr(function, '__qualname__', None)}"
 
 
 def positions_read(loss_function: Any, batch: Any) -> Tensor | None:
@@ -25,7 +21,7 @@ def positions_read(loss_function: Any, batch: Any) -> Tensor | None:
     """
     from verl.workers.utils.padding import no_padding_2_padding
 
-    name = name_of(loss_function)
+    name = origin(loss_function)
     if name == _SFT_LOSS:
         return batch["loss_mask"].values().roll(-1) != 0
     reads_responses = loss_function is None or name in (_PPO_LOSS, DISTILLATION_LOSS)
