@@ -1,6 +1,7 @@
 """Time and peak memory of a Megatron training step, stock and without logits.
 
     python -m logitless.bench.megatron_step [--tiny]
+    python tests/no_gpu.py bench/megatron_step.py --tiny    # to try it without a GPU
 
 The model has Qwen3-0.6B's dimensions and Megatron's local layers, in bf16 under DDP. A step is one forward
 and backward of the cross entropy; the optimizer is left out, being the same in every row.
@@ -8,7 +9,6 @@ and backward of the cross entropy; the optimizer is left out, being the same in 
 
 import argparse
 import statistics
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from logitless.bench._measure import burst, peak_bytes
+from logitless.bench._place import Place
 from logitless.megatron import forward_token_loss, patch, unpatch
 
 
@@ -104,34 +106,45 @@ def build_model(size: Size) -> Any:
     return DistributedDataParallel(config, ddp_config, Float16Module(config, model.cuda()))
 
 
-def measure(case: Case, model: Any, inputs: tuple, labels: Tensor, repeats: int) -> str:
+def measure(case: Case, model: Any, inputs: tuple, labels: Tensor, repeats: int, seconds: float, place: Place) -> str:
     (patch if case.patched else unpatch)(model)
     # What gradient_accumulation_fusion sets on the head; Megatron's own layers take it only with Apex.
     model.module.module.output_layer.gradient_accumulation_fusion = case.into_main_grad
-    on_gpu, times = torch.cuda.is_available(), []
-    for _ in range(2 + repeats):
-        model.zero_grad_buffer()
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+
+    def step() -> Tensor:
         loss = case.loss(model, inputs, labels) / labels.numel()
         loss.backward()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    peak = f"{torch.cuda.max_memory_allocated() / 2**30:.2f}" if on_gpu else "-"
+        return loss.detach()
+
+    step()  # compiles
+    model.zero_grad_buffer()
+    resident = torch.cuda.memory_allocated() if place.on_gpu else 0  # the weights and their gradients
+    loss, peak = peak_bytes(step, place)
     norm = torch.stack([p.main_grad.norm() for p in model.parameters()]).norm()
-    return f"{statistics.median(times[2:]) * 1e3:.1f} | {peak} | {loss.item():.4f} | {norm.item():.4f}"
+    ms = statistics.median(burst(step, seconds, place) for _ in range(repeats))
+    return f"{ms:.1f} | {(resident + peak) / 2**30:.2f} | {loss.item():.4f} | {norm.item():.4f}"
+
+
+def require_gpu(parser: argparse.ArgumentParser, script: str) -> None:
+    try:
+        torch.cuda.current_device()  # what Megatron asks first, and what the tests' stand-in for a GPU answers
+    except (AssertionError, RuntimeError):
+        parser.error(
+            "Megatron needs a GPU, and torch finds none. To try the script without one, run this in a checkout: "
+            f"python tests/no_gpu.py bench/{script}.py --tiny"
+        )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="a toy model, to try the script")
-    parser.add_argument("--repeats", type=int, default=5, help="timed steps a row, after two to warm up")
+    parser.add_argument("--repeats", type=int, default=5, help="timings a row, of which the median counts")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error(f"--repeats is {args.repeats}; pass 1 or more")
-    size = TINY if args.tiny else QWEN3_0_6B
+    require_gpu(parser, "megatron_step")
+    place = Place.find()
+    size, seconds = (TINY, 0.01) if args.tiny else (QWEN3_0_6B, 0.4)
     model = build_model(size)
     ids, labels = torch.randint(size.vocab, (2, size.batch, size.length)).cuda()
     positions = torch.arange(size.length).cuda()
@@ -139,13 +152,13 @@ def main() -> int:
 
     from megatron.core import __version__
 
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    device = torch.cuda.get_device_name() if place.on_gpu else "CPU"
     print(f"{device}, torch {torch.__version__}, megatron-core {__version__}\n{size}\n")
     print("| Head and loss | Step (ms) | Peak (GiB) | Loss | Gradient norm |\n|---|--:|--:|--:|--:|")
     failures = 0
     for case in CASES:
         try:
-            cells = measure(case, model, inputs, labels, args.repeats)
+            cells = measure(case, model, inputs, labels, args.repeats, seconds, place)
         except Exception as error:  # such as stock running out of memory: the other rows still count
             traceback.print_exc()
             cells, failures = f"{type(error).__name__} | | |", failures + 1

@@ -27,6 +27,7 @@ from torch import Tensor
 
 from logitless.bench._measure import MIB, burst, peak_bytes
 from logitless.bench._place import Place
+from logitless.bench.megatron_step import require_gpu
 
 PATHS = ("verl unfused", "logitless", "verl fused")  # the last may patch the model for good
 QWEN3_8B, TINY = (16384, 4096, 151936), (64, 128, 512)  # tokens, H, V
@@ -133,6 +134,7 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="a small head, to see that everything runs")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     args = parser.parse_args()
+    require_gpu(parser, "verl_step")
     warnings.filterwarnings("ignore", module="megatron|verl|<string>")
 
     from megatron.core import parallel_state

@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 1 examples/train_megatron.py
 
-More processes split the model, and its vocabulary, by tensor parallelism. The reward is for even tokens.
+It needs a GPU for each process. More processes split the model, and its vocabulary, by tensor parallelism.
+The reward is for even tokens.
 """
 
 import os

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from logitless.bench import megatron_step, verl_step
+
 pytest.importorskip("megatron.core")
 
 ROOT = Path(__file__).parents[1]
@@ -29,6 +31,15 @@ def test_the_example_learns_under_torchrun():
     output = run(*torchrun, *SHIM, ROOT / "examples/train_megatron.py")
     rewards = [float(value) for value in re.findall(r"reward (\S+)", output)]
     assert rewards[-1] > rewards[0] + 0.2, output
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("script", [megatron_step, verl_step])
+def test_a_step_benchmark_says_that_it_needs_a_gpu(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["bench", "--tiny"])
+    with pytest.raises(SystemExit, match="2"):
+        script.main()
+    assert "needs a GPU" in capsys.readouterr().err
 
 
 def test_every_row_of_the_step_benchmark_computes_the_same():
