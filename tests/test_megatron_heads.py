@@ -103,6 +103,11 @@ def scale_a_view(logits):
     return logits
 
 
+def swap_the_data(logits):
+    logits.data = logits.data * 3
+    return logits
+
+
 def change_the_source_later(logits):
     doubled = logits * 2
     logits[..., 5:9] = -30.0
@@ -169,7 +174,16 @@ def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
 
 @pytest.mark.parametrize(
     "change",
-    [cap, forbid_ids, scale_a_view, change_the_source_later, only_look, look_in_inference_mode, hold_a_copy_constant],
+    [
+        cap,
+        forbid_ids,
+        scale_a_view,
+        swap_the_data,
+        change_the_source_later,
+        only_look,
+        look_in_inference_mode,
+        hold_a_copy_constant,
+    ],
 )
 def test_code_after_the_head_gets_real_logits(change):
     for mode in checks.MODES[:2]:

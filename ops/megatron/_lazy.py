@@ -97,6 +97,12 @@ class LazyLogits:
             raise AttributeError(name)
         return getattr(self._use(), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "grad", "requires_grad"):
+            setattr(self._use(), name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _asks_prediction(self, args: tuple, kwargs: dict) -> bool:
         return self.predictions is not None and (args, kwargs) == ((), {"dim": -1})
 
