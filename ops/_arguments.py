@@ -52,6 +52,7 @@ def parse(
     wiring = weight if isinstance(weight, WiredWeight) else WiredWeight(weight)
     matrix = wiring.weight
     checks.check_head(hidden, matrix, bias)
+    checks.check_no_tangents(hidden=hidden, weight=matrix, bias=bias, temperature=temperature)
     checks.check_flag("entropy", entropy)
     checks.check_flag("sum_p_squared", sum_p_squared)
     checks.check_flag("sequence_parallel", sequence_parallel)
@@ -102,8 +103,6 @@ def parse(
     )
     if sequence_parallel and not options.reduce_hidden_grad:
         raise ValueError("sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off")
-    if options.fused or options.group is not None:
-        checks.check_no_tangents(hidden=hidden, weight=matrix, bias=bias, temperature=temperature)
     ids = torch.cat(id_lists, 1) if id_lists else None
     tensors = hidden.reshape(-1, hidden.shape[-1]), matrix, bias, flat_labels, inv_temperature, ids
     inputs = Inputs(*map(_arrived, tensors))

@@ -6,8 +6,10 @@ from typing import Any, get_type_hints
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._backward import Gradients, backward
+from ._checks import NO_FORWARD_MODE
 from ._forward import empty_scores, forward
 from ._parallel import gather_hidden
 from ._types import Differentiable, Inputs, Options, Scores, Statistics
@@ -103,6 +105,8 @@ _CALL_SCHEMA = ", ".join(
 
 
 def _parse(call: Sequence[Any], resolve_group: bool = True) -> tuple[Inputs, Options]:
+    if forward_ad._current_level >= 0:  # a custom op is not shown its inputs' tangents, and would drop them
+        raise RuntimeError(f"a compiled or exported call is inside a dual level or jvp, but {NO_FORWARD_MODE}")
     split = len(Inputs._fields)
     options = Options(*call[split:])
     if resolve_group and options.group is not None:

@@ -55,10 +55,7 @@ def check_factor(name: str, value: Any) -> None:
 def check_no_tangents(**values: Any) -> None:
     for name, value in values.items():
         if isinstance(value, Tensor) and unpack_dual(value).tangent is not None:
-            raise ValueError(
-                f"{name} has a forward-mode tangent, which the kernels and collectives would drop. "
-                "Differentiate with backward, or pass backend='unfused' and no group"
-            )
+            raise ValueError(f"{name} has a forward-mode tangent, but {NO_FORWARD_MODE}")
 
 
 def check_integer(name: str, value: Any, low: int, high: int, why: str = "") -> None:
@@ -145,4 +142,5 @@ def check_on_device(all_valid: Tensor, message: str) -> None:
     torch._assert_async(all_valid, message)
 
 
+NO_FORWARD_MODE = "logitless has no forward-mode derivative. Differentiate with backward"
 BAD_LABEL = "labels: a scored label is outside the vocabulary. Use ids in [0, vocab_size), ignore_index or mask"

@@ -37,6 +37,10 @@ class LogProbs:
         return self.log_probs.device
 
 
+# DDP and FSDP look through a module's output for the tensors on which to hang their gradient reduction.
+torch.export.register_dataclass(LogProbs, serialized_type_name="logitless.LogProbs")
+
+
 def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
     """Applies `function` to each field that is set, taken from all the results at once."""
     columns = [[getattr(result, field.name) for result in results] for field in fields(results[0])]

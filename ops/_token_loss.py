@@ -110,6 +110,7 @@ def _with_version(x: Tensor) -> tuple[Tensor, int]:
     return x.detach(), x._version
 
 
+@torch._disable_dynamo  # compiled autograd would trace the check away
 def _if_unchanged(saved: tuple[Tensor, int]) -> Tensor:
     """Autograd's own check, which any saved-tensor hook turns off."""
     x, version = saved

@@ -83,6 +83,31 @@ def test_one_pass_loss_runs_eagerly_inside_compiled_code():
     assert_same_bits(run(compiled, *make(), backend="unfused"), run(one_pass, *make(), backend="unfused"))
 
 
+def test_compiled_autograd_keeps_the_check_for_changes_in_place():
+    hidden, weight, labels = make()
+
+    def step(hidden):
+        loss, _ = linear_token_loss(hidden, weight, labels, lambda out: out.log_probs.exp().mul_(2), backend="unfused")
+        loss.backward()
+
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(RuntimeError, match="in place"):
+        torch.compile(step, backend="aot_eager")(hidden.requires_grad_())
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_a_graph_does_not_drop_a_tangent(how):
+    hidden, weight, labels = make()
+
+    class Head(torch.nn.Module):
+        def forward(self, hidden):
+            return linear_logprobs(hidden, weight, labels, backend="unfused").log_probs
+
+    head = torch.export.export(Head(), (hidden,)).module() if how == "export" else Head()
+    wrap = torch.compile(backend="aot_eager") if how == "compile" else lambda function: function
+    with pytest.raises((RuntimeError, ValueError), match="no forward-mode derivative"):
+        wrap(lambda hidden: torch.func.jvp(head, (hidden,), (hidden,)))(hidden)
+
+
 def test_a_weight_with_a_gradient_buffer_runs_eagerly_inside_compiled_code():
     def grads(wrap):
         hidden, weight, labels = make(dtype=torch.bfloat16)

@@ -252,16 +252,13 @@ def test_a_logit_below_fp16_has_no_probability_unless_it_overflowed_fp32(backend
 
 
 @pytest.mark.parametrize("name", ["hidden", "weight", "bias", "temperature"])
-def test_a_forward_mode_tangent_is_not_dropped(name):
+def test_a_forward_mode_tangent_is_refused(backend, name):
     hidden, weight, labels = make()
     arguments = {"hidden": hidden, "weight": weight, "labels": labels, "bias": rand(300), "temperature": rand(37) + 1}
     with forward_ad.dual_level():
-        arguments[name] = forward_ad.make_dual(arguments[name], rand(*arguments[name].shape, seed=5))
+        arguments[name] = forward_ad.make_dual(arguments[name], torch.ones_like(arguments[name]))
         with pytest.raises(ValueError, match=f"{name} has a forward-mode tangent"):
-            linear_logprobs(**arguments, backend="fused")
-        got, want = linear_logprobs(**arguments, backend="unfused"), oracle(**arguments)
-        for field in ("log_probs", "entropy"):
-            assert relative_error(*(forward_ad.unpack_dual(getattr(x, field)).tangent for x in (got, want))) < 2e-5
+            linear_logprobs(**arguments, backend=backend)
 
 
 def test_worker_thread(backend):

@@ -267,3 +267,32 @@ def test_the_advice_for_an_fsdp_weight_gives_the_data_parallel_gradient():
     linear_logprobs(hidden[rank], whole, labels[rank]).log_probs.sum().backward()
     _, want = run(oracle, hidden, weight, labels, lambda out: out.log_probs.sum() / 2)
     assert_grads([sharded.grad.full_tensor()], want[1:], 2e-5)
+
+
+class Head(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = torch.nn.Parameter(weight.clone())
+
+    def forward(self, hidden, labels):
+        return linear_logprobs(hidden, self.weight, labels, backend="unfused")
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@on_ranks(2)
+def test_a_module_may_return_the_result_to_a_data_parallel_wrapper(wrapper):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    hidden, weight, labels = make((2, 8))
+    head, rank = Head(weight), dist.get_rank()
+    if wrapper == "ddp":
+        wrapped = torch.nn.parallel.DistributedDataParallel(head, static_graph=True)
+    else:
+        wrapped = fully_shard(head, mesh=init_device_mesh(DEVICE.type, (2,)))
+    stepped = head.weight  # what an optimizer would hold
+    _, want = run(oracle, hidden, weight, labels, lambda out: out.log_probs.sum() / 2)
+    for _ in range(2):
+        stepped.grad = None
+        wrapped(hidden[rank], labels[rank]).log_probs.sum().backward()
+        assert_grads([stepped.grad if wrapper == "ddp" else stepped.grad.full_tensor()], want[1:], 2e-5)
