@@ -15,13 +15,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTHON) -m pytest $(TEST_FLAGS)
 
-# mypy cannot see through an editable install, so it gets a copy.
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	rm -rf build
-	$(PYTHON) -m pip install --quiet --no-deps --target build/typed .
-	PYTHONPATH=build/typed $(PYTHON) -m mypy -p logitless
+	$(PYTHON) -m mypy
 
 install:
 	$(PYTHON) -m pip install --quiet --editable '.[dev]'

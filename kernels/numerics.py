@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_cuda
 
-from . import constants, tiles
+from . import constants
+from .matmul import tiles
 
 INTERPRETED = tl.constexpr(tiles.INTERPRETED)
 ABSENT = tl.constexpr(constants.ABSENT)

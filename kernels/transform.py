@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .matmul.tiles import Tiles
 from .numerics import ABSENT, round_to, tanh
-from .tiles import Tiles
 
 
 class Transform(NamedTuple):

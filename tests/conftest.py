@@ -8,7 +8,7 @@ if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
-    import interpreter_setup  # noqa: F401
+    from tests.support import interpreter_setup  # noqa: F401
 
 
 def pytest_addoption(parser):
@@ -36,13 +36,13 @@ def backend(request):
 def small_budgets(monkeypatch):
     """Shrinks every scratch buffer, so that small inputs take several chunks and slabs."""
     for name, value in {
-        "_fused.SLAB_BYTES": 0,
-        "kernels.scan.SCRATCH_BYTES": 0,
-        "kernels.scan.TOP_K_BYTES": 0,
-        "_token_loss.KEPT_BYTES": 0,
-        "_unfused.SLAB_BYTES": 200_000,
-        "_unfused.BLOCK_TOKENS": 64,
-        "_unfused.BLOCK_COLUMNS": 100,
+        "ops.backends.fused.SLAB_BYTES": 0,
+        "kernels.forward.scan.SCRATCH_BYTES": 0,
+        "kernels.forward.scan.TOP_K_BYTES": 0,
+        "ops.token_loss.KEPT_BYTES": 0,
+        "ops.backends.unfused.SLAB_BYTES": 200_000,
+        "ops.backends.unfused.BLOCK_TOKENS": 64,
+        "ops.backends.unfused.BLOCK_COLUMNS": 100,
     }.items():
         monkeypatch.setattr(f"logitless.{name}", value)
 

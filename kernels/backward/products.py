@@ -1,0 +1,116 @@
+"""Multiplies the gradient of the logits out into dH and dW.
+
+In one launch each element of the output has one writer, so even its atomic adds are deterministic.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..constants import ceil_div
+from ..matmul.launch import Epilogue, Packed, is_aligned, matmul
+from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
+from ..matmul.tiles import Tiles
+from ..numerics import narrow
+from ..packing import Rows
+
+
+class Output(NamedTuple):
+    """scale·(base + unscale·product) goes to a contiguous matrix: `write_to`, `add_to` or the matmul's own `out`."""
+
+    write_to: Any
+    add_to: Any
+    base: Any
+    scale: Any
+    unscale: Any  # undoes the factor that kept an fp16 slab in range
+    width: Any
+    token: Any = None  # the output row of each row of the product; None if they are the same
+
+
+@triton.jit
+def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, real_rows: tl.tensor) -> tl.tensor:
+    at = rows.to(tl.int64)[:, None] * output.width + columns[None, :]
+    inside = real_rows[:, None] & (columns[None, :] < output.width)
+    if output.unscale is not None:
+        x *= tl.load(output.unscale)
+    if output.base is not None:
+        x += tl.load(output.base + at, mask=inside)
+    if output.scale is not None:
+        x *= tl.load(output.scale)
+    if output.add_to is not None:
+        tl.atomic_add(output.add_to + at, x, mask=inside, sem="relaxed")
+    elif output.write_to is not None:
+        tl.store(output.write_to + at, narrow(x, output.write_to.dtype.element_ty), mask=inside)
+    return x
+
+
+@triton.jit
+def _output_rows(output: Output, tile: Tile) -> tl.tensor:
+    return tile.rows if output.token is None else tl.load(output.token + tile.rows)
+
+
+@triton.jit
+def _emit_tile(output: Output, output_rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    return _emit(output, x, output_rows, tile.columns, tile.rows < tile.m)
+
+
+def hidden_grad(slab: Tensor, weight: Tensor, rows: Rows, output: Output, tiles: Tiles) -> None:
+    epilogue = Epilogue(_output_rows, _emit_tile, output._replace(token=rows.token))
+    matmul(HIDDEN_GRAD, slab, weight, rows, epilogue, tiles)
+
+
+def weight_grad(slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool) -> None:
+    out = None
+    if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_aligned(output.write_to):
+        out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background
+    matmul(WEIGHT_GRAD, slab, hidden, rows, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
+
+
+@triton.jit
+def _sparse_product(
+    starts: tl.tensor,
+    sources: tl.tensor,
+    values: tl.tensor,
+    matrix: tl.tensor,
+    output: Output,
+    stride: int,
+    BLOCK_TERMS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    stop = tl.load(starts + row + 1)
+    acc = tl.zeros([BLOCK_TERMS, BLOCK_COLUMNS], tl.float32)
+    for start in range(tl.load(starts + row), stop, BLOCK_TERMS):
+        term = start + tl.arange(0, BLOCK_TERMS)
+        source = tl.load(sources + term, mask=term < stop, other=-1)[:, None]
+        x = tl.load(
+            matrix + source * stride + columns[None, :],
+            mask=(source >= 0) & (columns[None, :] < output.width),
+            other=0,
+        )
+        acc += tl.load(values + term[:, None], mask=source >= 0, other=0) * x.to(tl.float32)
+    rows = row + tl.arange(0, 1)
+    _emit(output, tl.sum(acc, 0)[None, :], rows, columns, rows >= 0)
+
+
+def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:
+    """Output row r is the sum of values[i]·matrix[sources[i]] for i from starts[r] to starts[r + 1]."""
+    grid = (starts.shape[0] - 1, ceil_div(output.width, 1024))
+    _sparse_product[grid](starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024)
+
+
+def sparse_hidden_grad(columns: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:
+    """For a gradient that is `values` at the [N, P] `columns` (-1 for none) and 0 elsewhere."""
+    starts = torch.arange(0, columns.numel() + 1, columns.shape[1], device=columns.device)
+    _launch_sparse(starts, columns, values, weight, output)
+
+
+def sparse_weight_grad(columns: Tensor, values: Tensor, hidden: Tensor, count: int, output: Output) -> None:
+    """The same gradient's transpose, `count` rows of it."""
+    ordered, order = columns.flatten().sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(count + 1, device=columns.device))
+    _launch_sparse(starts, order // columns.shape[1], values.flatten()[order], hidden, output)

@@ -1,0 +1,1 @@
+"""The one tile matmul: `launch` starts `portable` or `hopper`, which follow `schedule` with the sizes of `tiles`."""

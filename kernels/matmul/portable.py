@@ -1,0 +1,90 @@
+"""The tile matmul in plain Triton, for every card."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..numerics import dot, narrow
+from .schedule import Form, Tile, locate, plan
+from .tiles import Tiles
+
+
+def describe(x: Tensor, block: list[int], tiles: Tiles) -> Any:
+    """A tensor descriptor, or for a card without TMA (pointer, rows, columns, stride)."""
+    return TensorDescriptor(x, x.shape, x.stride(), block) if tiles.tma else (x, *x.shape, x.stride(0))
+
+
+@triton.jit
+def _pointers(x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    rows, columns = tl.arange(0, ROWS)[:, None] + row, tl.arange(0, COLUMNS)[None, :] + column
+    return x[0] + rows.to(tl.int64) * x[3] + columns, (rows < x[1]) & (columns < x[2])
+
+
+@triton.jit
+def _load(
+    x: tl.core.base_value,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """A block of the operand as the product sees it, with zeros past its edges."""
+    if TRANSPOSED:
+        row, column = column, row
+    if TMA:
+        block = x.load([row, column])
+    else:
+        pointers, inside = _pointers(x, row, column, COLUMNS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else COLUMNS)
+        block = tl.load(pointers, mask=inside, other=0)
+    if TRANSPOSED:
+        block = tl.trans(block)
+    return block
+
+
+@triton.jit(do_not_specialize=["first", "tokens", "m", "n", "k"])
+def tile_matmul(
+    a: tl.core.base_value,
+    b: tl.core.base_value,
+    unpacked: tl.core.base_value,
+    out: tl.core.base_value,
+    count: tl.tensor,
+    first: tl.int32,
+    tokens: tl.int32,
+    m: tl.int32,
+    n: tl.int32,
+    k: tl.int32,
+    args: tl.tuple,
+    BEFORE: tl.constexpr,
+    AFTER: tl.constexpr,
+    FORM: Form,
+    TILES: Tiles,
+) -> None:
+    live = tl.load(count)
+    work = plan(live - first, m, n, k, FORM, TILES)
+    if unpacked is not None:  # noqa: SIM102  (one test is static, the other is not)
+        if live == tokens:
+            if FORM.tokens_along_k:
+                b = unpacked
+            else:
+                a = unpacked
+    for tile in range(tl.program_id(0), work.m_tiles * work.n_tiles, tl.num_programs(0)):
+        row, column = locate(tile, work, TILES)
+        place = Tile(row + tl.arange(0, TILES.m), column + tl.arange(0, TILES.n), column, work.m, work.n)
+        per_row = BEFORE(args, place)
+        acc = tl.zeros([TILES.m, TILES.n], tl.float32)
+        for step in range(work.k_steps):
+            a_block = _load(a, row, step * TILES.k, TILES.m, TILES.k, FORM.a_transposed, TILES.tma)
+            b_block = _load(b, step * TILES.k, column, TILES.k, TILES.n, FORM.b_transposed, TILES.tma)
+            acc = dot(a_block, b_block, acc, TILES.precision)
+        result = AFTER(args, per_row, acc, place)
+        if out is not None:
+            if TILES.tma:
+                out.store([row, column], narrow(result, out.dtype))
+            else:
+                pointers, inside = _pointers(out, row, column, TILES.m, TILES.n)
+                tl.store(pointers, narrow(result, pointers.dtype.element_ty), mask=inside)

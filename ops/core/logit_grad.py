@@ -1,0 +1,71 @@
+"""The derivative: from upstream gradients to the few numbers a token from which a backend rebuilds dz."""
+
+import torch
+from torch import Tensor
+
+from ...kernels.constants import MIN_EXPONENT
+from .types import Differentiable, Inputs, LogitGrad, Options, Statistics
+
+
+def logit_grad(
+    upstream: Differentiable, statistics: Tensor, picked: Tensor | None, inputs: Inputs, options: Options
+) -> LogitGrad:
+    """dz = g·onehot(y) + p·(r − g − e·(log p + ent)), with g, e and r the gradients of logp, ent and log Z.
+
+    The label and the picked ids are pinned: their terms cancel, so they are summed here, in fp32.
+    """
+    stats = Statistics(*statistics[:, :, None])
+    dense = any(x is not None for x in upstream[:3])
+    zero = torch.zeros_like(stats.log_probs)
+    g, e, r = (zero if x is None else x[:, None] for x in upstream[:3])
+    labels, inv_temperature = inputs.labels[:, None], inputs.inv_temperature[:, None]
+    flat = r - e * stats.entropy
+
+    # 1 − p through expm1, to keep its relative accuracy as p → 1.
+    log_p = stats.log_probs.clamp(min=MIN_EXPONENT)
+    values = (log_p.exp() * (flat - e * log_p) - g * log_p.expm1()) * inv_temperature
+    ids, logits = labels, stats.label_logit
+    # A clipped loss gives a token that overflowed no gradient, but the trainer's overflow check must still see it.
+    values += logits * 0
+    has_grad = (g != 0) | (e != 0) | (r != 0) | values.isnan()
+    if inputs.ids is not None and picked is not None and upstream.picked is not None:
+        log_p = ((picked - stats.maximum) * inv_temperature - stats.log_sum).clamp(MIN_EXPONENT, 0)
+        values = torch.cat([values, log_p.exp() * (flat - g - e * log_p) * inv_temperature], 1)
+        direct = torch.where(inputs.ids >= 0, upstream.picked, 0)
+        has_grad |= (direct != 0).any(1, keepdim=True)
+
+        ids, order = torch.cat([labels, inputs.ids], 1).sort(dim=1, stable=True)
+        logits = torch.cat([logits, picked], 1).gather(1, order)
+        values = values.gather(1, order) + _sum_runs(torch.cat([zero, direct], 1).gather(1, order), ids)
+        ids = drop_repeats(ids)
+    if options.softcap is not None:
+        values = values * softcap_slope(logits, options.softcap)
+
+    factor = (-stats.log_sum).exp() * (inv_temperature * options.logit_scale)
+    return LogitGrad(
+        live=(has_grad & (labels != options.ignore_index))[:, 0],
+        statistics=Statistics(*statistics),
+        a=((flat - g + e * stats.log_sum) * factor)[:, 0] if dense else None,
+        b=(-e * factor)[:, 0] if upstream.entropy is not None else None,
+        pin_ids=ids,
+        pin_values=values * options.logit_scale,
+    )
+
+
+def softcap_slope(capped: Tensor, softcap: float) -> Tensor:
+    return (1 - (capped / softcap).square()).clamp(min=0)
+
+
+def drop_repeats(sorted_ids: Tensor) -> Tensor:
+    """Keeps the first of each run of equal ids in a row, and turns the others into -1."""
+    later = torch.where(sorted_ids[:, 1:] == sorted_ids[:, :-1], -1, sorted_ids[:, 1:])
+    return torch.cat([sorted_ids[:, :1], later], 1)
+
+
+def _sum_runs(x: Tensor, sorted_ids: Tensor) -> Tensor:
+    """Leaves each run's sum at its first place, overwriting `x`. Unlike scatter_add, in a fixed order."""
+    shift = 1
+    while shift < x.shape[1]:
+        x[:, :-shift] += torch.where(sorted_ids[:, shift:] == sorted_ids[:, :-shift], x[:, shift:], 0)
+        shift *= 2
+    return x

@@ -1,0 +1,100 @@
+"""The two-pass op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arguments import Call, parse, unwired
+from .core.autograd import score
+from .core.wiring import WiredWeight
+from .result import LogProbs, assemble, unflatten
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    entropy: bool = True,
+    mask: Tensor | None = None,
+    ignore_index: int = -100,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+    sequence_parallel: bool = False,
+    backend: str = "auto",
+    sum_p_squared: bool = False,
+    score_ids: Tensor | None = None,
+    top_k: int | None = None,
+    support_ids: Tensor | None = None,
+    logit_dtype: torch.dtype | None = None,
+) -> LogProbs:
+    """Each token's log-probability and entropy under softmax(hidden @ weight.T / temperature), without the logits.
+
+    Args:
+        hidden: [..., H] in bf16, fp16 or fp32, with any strides.
+        weight: [V, H]; this rank's rows under vocab parallelism.
+        labels: [...] global token ids, already shifted; int64 or int32.
+        temperature: A positive number, or a tensor with one element or with labels' number of dimensions.
+        entropy: Whether to compute the entropy.
+        mask: Broadcasts like `temperature`. False or 0 means not scored: the outputs and gradients are 0.
+        ignore_index: A label that is not scored either.
+        bias: [V], added to the logits.
+        logit_scale: Multiplies the logits, bias included.
+        softcap: Then makes them softcap·tanh(x / softcap). Temperature comes last.
+        vocab_size: The true global size. Rows of weight past it take no probability.
+        group: The vocab-parallel process group. Rank r holds the r-th equal block of rows.
+        sequence_parallel: Whether hidden is split along dim 0 over `group`. All else is whole.
+        backend: "fused" (Triton), "unfused" (plain PyTorch) or "auto" (fused wherever it can run).
+        sum_p_squared: Whether to compute the sum of squared probabilities.
+        score_ids: [..., K] ids whose log-probabilities to return as well; -1 is padding.
+        top_k: How many of the most probable tokens to return.
+        support_ids: [..., K] ids over which, with the label, `log_probs` is renormalized; -1 is padding.
+        logit_dtype: Rounds hidden @ weight.T + bias to this dtype, as an output layer in that dtype does.
+    """
+    call = parse(
+        hidden,
+        unwired(weight),
+        labels,
+        temperature=temperature,
+        entropy=entropy,
+        mask=mask,
+        ignore_index=ignore_index,
+        bias=bias,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        vocab_size=vocab_size,
+        group=group,
+        sequence_parallel=sequence_parallel,
+        backend=backend,
+        sum_p_squared=sum_p_squared,
+        score_ids=score_ids,
+        top_k=top_k,
+        support_ids=support_ids,
+        logit_dtype=logit_dtype,
+    )
+    return unflatten(flat_logprobs(call), labels.shape)
+
+
+def wired_logprobs(hidden: Tensor, weight: WiredWeight, labels: Tensor, **options: Any) -> LogProbs:
+    """`linear_logprobs` for the Megatron patch and the adapters, whose trainers handle gradients in their own way."""
+    return unflatten(flat_logprobs(parse(hidden, weight, labels, **with_defaults(options))), labels.shape)
+
+
+OPTION_DEFAULTS: dict[str, Any] = dict(linear_logprobs.__kwdefaults__ or {})
+
+
+def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options:
+        if name not in OPTION_DEFAULTS:
+            raise TypeError(f"unknown option {name!r}: the options are those of linear_logprobs")
+    return OPTION_DEFAULTS | options
+
+
+def flat_logprobs(call: Call) -> LogProbs:
+    values, scores = score(call.inputs, call.options, call.wiring)
+    return assemble(values, scores, call.inputs, call.options, call.support_width)

@@ -1,0 +1,8 @@
+"""Log-probabilities, entropy and their gradients from hidden states, without the logits."""
+
+from .ops.logprobs import linear_logprobs
+from .ops.result import LogProbs
+from .ops.token_loss import linear_token_loss
+
+__version__ = "0.1.0"
+__all__ = ["LogProbs", "linear_logprobs", "linear_token_loss"]

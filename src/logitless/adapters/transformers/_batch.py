@@ -1,0 +1,100 @@
+"""Lines a Transformers batch up with the rows of the model's logits, and the results with the batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitless import LogProbs
+from logitless.ops.result import map_fields
+
+_SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
+_TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
+FORCED_INPUTS = {"use_cache": False, "return_dict": True}
+_REFUSED = {
+    "past_key_values": "pass whole sequences",
+    "cache_params": "pass whole sequences",
+    "logits_to_keep": "choose tokens with mask=",
+    "shift_labels": "pass labels, lined up with input_ids",
+}
+
+
+class Batch:
+    """Row t of the logits scores token `self.targets[b, t]` of the caller's batch."""
+
+    def __init__(self, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
+        self.inputs, labels = _split(batch)
+        attended: Any = self.inputs.get("attention_mask")
+        padded = isinstance(attended, Tensor) and attended.ndim == 2
+        attended = attended.to(labels.device).bool() if padded else torch.ones_like(labels, dtype=torch.bool)
+        # With the padding moved to the right, each token but the last predicts its neighbour.
+        order = (~attended).argsort(dim=1, stable=True)
+        self.targets, scored = order.roll(-1, 1), _take(attended, order).roll(-1, 1)
+        scored[:, -1:] = False
+        if padded and self.inputs.keys() <= _TEXT_INPUTS:  # any position embedding then sees the bare sequence
+            self.inputs = {name: _take(value, order) for name, value in self.inputs.items()}
+        else:
+            back = order.argsort(dim=1)
+            self.targets, scored = _take(self.targets, back), _take(scored, back)
+        if (positions := _text_positions(self.inputs.get("position_ids"), labels)) is not None:
+            scored &= _take(positions, self.targets) > positions  # else a packed sequence ends here
+        labels = _take(labels, self.targets)
+        self.labels = torch.where(scored & (labels != _SKIPPED), labels, options.get("ignore_index", _SKIPPED))
+        self.options = {name: self._line_up(name, value) for name, value in options.items()}
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        arguments = self.options | {"labels": self.labels}
+        return {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
+
+    def restore(self, result: LogProbs) -> LogProbs:
+        rows = self.targets.argsort(dim=1)
+        return map_fields(lambda x: _take(x, rows), result)
+
+    def _line_up(self, name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.numel() == 1:
+            return value
+        b, s = self.labels.shape
+        if value.ndim < 2 or value.shape[0] not in (1, b) or value.shape[1] not in (1, s):
+            raise ValueError(
+                f"{name} has shape {list(value.shape)}. Line it up with input_ids, unshifted: [{b}, {s}], "
+                f"or [{b}, 1] for one value a sample"
+            )
+        return _take(value.expand(b, s, *value.shape[2:]), self.targets)
+
+
+def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
+    """The model's inputs, and the tokens to score."""
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"batch is a {type(batch).__name__}. Pass a mapping, such as {{'input_ids': ids}}")
+    inputs = {name: value for name, value in batch.items() if value is not None and name not in FORCED_INPUTS}
+    for name in inputs.keys() & _REFUSED.keys():
+        raise ValueError(f"batch holds {name!r}, which is not supported. Remove it and {_REFUSED[name]}")
+    source = "labels" if "labels" in inputs else "input_ids"
+    labels = inputs.pop("labels", inputs.get("input_ids"))
+    if not isinstance(labels, Tensor) or labels.ndim != 2:
+        got = f"has shape {list(labels.shape)}" if isinstance(labels, Tensor) else f"is {labels!r:.40}"
+        raise ValueError(f"batch[{source!r}] {got}. Pass a [batch, sequence] tensor (return_tensors='pt')")
+    for name in inputs.keys() & _TEXT_INPUTS:
+        value = inputs[name]
+        if name == "attention_mask" and getattr(value, "ndim", 4) == 4:  # a prepared mask, or a dict of them
+            continue
+        if value.shape[:2] != labels.shape:
+            raise ValueError(
+                f"batch[{name!r}] has shape {list(value.shape)} and batch[{source!r}] {list(labels.shape)}. "
+                "Give them the same batch and sequence sizes, with labels unshifted"
+            )
+    return inputs, labels
+
+
+def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:
+    """Multimodal positions are [3, b, s], which tell nothing of packing, or [4, b, s] with the text's first."""
+    if not isinstance(positions, Tensor) or positions.ndim > 2 and len(positions) != 4:
+        return None
+    return (positions[0] if positions.ndim > 2 else positions).to(labels.device).expand_as(labels)
+
+
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """x[b, index[b, t], ...]"""
+    index = index.to(x.device).reshape(index.shape + (1,) * (x.ndim - 2))
+    return x.gather(1, index.expand_as(x))

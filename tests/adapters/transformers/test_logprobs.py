@@ -1,0 +1,409 @@
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+transformers = pytest.importorskip("transformers")
+
+from logitless.adapters.transformers import causal_lm_logprobs  # noqa: E402
+from tests.adapters.transformers.models import (  # noqa: E402
+    FAMILIES,
+    LENGTH,
+    VOCAB,
+    assert_same_gradients,
+    from_logits,
+    gradients,
+    objective,
+    padded_batch,
+    tiny_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:logitless computes")  # falling back must be expected
+
+
+def close(got, wanted, atol=3e-5):
+    torch.testing.assert_close(got.double(), wanted.double(), atol=atol, rtol=0)
+
+
+def assert_matches_logits(model, device, backend="unfused"):
+    batch = padded_batch(device)
+    temperature = torch.linspace(0.6, 1.5, 3 * LENGTH, device=device).view(3, LENGTH)
+    out = causal_lm_logprobs(model, batch, temperature=temperature, backend=backend)
+    got = gradients(model, objective(out.log_probs, out.entropy))
+    log_probs, entropy, _ = from_logits(model, batch, temperature)
+    close(out.log_probs, log_probs)
+    close(out.entropy, entropy)
+    assert_same_gradients(got, gradients(model, objective(log_probs, entropy)))
+    return got
+
+
+def count_forwards(model):
+    calls = []
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    return calls
+
+
+class LogitsSpy(TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for x in tree_leaves(result):
+            if isinstance(x, torch.Tensor) and x.shape == (3, LENGTH, VOCAB) and x.stride(-1):
+                self.seen = True
+        return result
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_its_logits(family, device):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this Transformers has no {family}")
+    assert_matches_logits(tiny_model(family, device), device, "fused" if device.type == "cuda" else "unfused")
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi"])
+def test_each_backend(family, device, backend):
+    assert_matches_logits(tiny_model(family, device), device, backend)
+
+
+def test_no_logits_are_made(device):
+    model, batch = tiny_model("gemma2", device), padded_batch(device)
+    with LogitsSpy() as stock:
+        model(**batch)
+    with LogitsSpy() as ours:
+        causal_lm_logprobs(model, batch, backend="unfused").log_probs.sum().backward()
+    assert stock.seen and not ours.seen
+
+
+def test_a_transform_is_learned_once_and_checked_every_time(device):
+    plain, capped = tiny_model("llama", device), tiny_model("gemma2", device)
+    plain_calls, capped_calls = count_forwards(plain), count_forwards(capped)
+    for _ in range(3):
+        for model in (plain, capped):
+            causal_lm_logprobs(model, padded_batch(device), backend="unfused")
+    assert (len(plain_calls), len(capped_calls)) == (3, 4)
+    for cap in (0.7, None):
+        capped.config.final_logit_softcapping = cap
+        assert_matches_logits(capped, device)
+
+
+def test_config_keys_that_the_model_ignores_are_ignored(device):
+    assert_matches_logits(tiny_model("llama", device, final_logit_softcapping=1.0, logit_scale=3.0), device)
+
+
+def test_a_hook_that_scales_and_caps_stays_fused(device):
+    model = tiny_model("cohere", device)
+    model.lm_head.register_forward_hook(lambda _, __, x: 5 * torch.tanh(x.float() / 2).contiguous())
+    assert_matches_logits(model, device)
+
+
+class ReverseGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def ban_token(x):
+    x[..., 0] = -30.0
+    return x
+
+
+def double_gradient(x):
+    x.register_hook(lambda grad: 2 * grad)
+    return x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ban_token,
+        double_gradient,
+        ReverseGradient.apply,
+        lambda x: x.clamp(max=1),
+        lambda x: x.tanh().tanh(),
+        lambda x: x * -1,
+        lambda x: x.mul_(2),
+        lambda x: x.roll(1, 2),
+        lambda x: x * torch.linspace(1, 2, VOCAB, device=x.device),
+        lambda x: torch.cat([x[..., 1:], x[..., :1]], -1),
+    ],
+)
+def test_any_other_change_falls_back_to_real_logits(change, device):
+    model = tiny_model("granite", device)
+    model.lm_head.register_forward_hook(lambda _, __, x: change(x))
+    with pytest.warns(UserWarning, match="GraniteForCausalLM's full logits: its logits go through"):
+        assert_matches_logits(model, device)
+    calls = count_forwards(model)
+    causal_lm_logprobs(model, padded_batch(device))  # no second warning
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("on_head", [True, False])
+def test_logits_kept_for_later_are_never_zeros(on_head, device):
+    model, batch, kept = tiny_model("llama", device), padded_batch(device), []
+    module, pick = (model.lm_head, lambda x: x) if on_head else (model, lambda output: output.logits)
+    with module.register_forward_hook(lambda _, __, output: kept.append(pick(output).float())):
+        causal_lm_logprobs(model, batch, backend="unfused")
+    with pytest.raises(RuntimeError, match=r"`logsumexp`.*logits\[\.\.\.\]"):
+        kept[-1].logsumexp(-1)
+    with (
+        module.register_forward_hook(lambda _, __, output: kept.append(pick(output)[...])),
+        pytest.warns(UserWarning, match="full logits"),
+    ):
+        causal_lm_logprobs(model, {"input_ids": batch["input_ids"]})
+    close(kept[-1], model(batch["input_ids"]).logits)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_repeated_forward_draws_the_same_dropout(fused, device):
+    """A reentrant checkpoint takes its gradient from a later call with the same seed."""
+    model, batch = tiny_model("gemma2", device, attention_dropout=0.5).train(), padded_batch(device)
+    if not fused:
+        model.lm_head.register_forward_hook(lambda _, __, x: x.clamp(max=1))
+
+    def seeded():
+        torch.manual_seed(1)
+        return causal_lm_logprobs(model, batch, backend="unfused").log_probs
+
+    with contextlib.nullcontext() if fused else pytest.warns(UserWarning, match="full logits"):
+        first = seeded()
+    assert torch.equal(first, seeded())
+
+
+def test_a_backward_hook_on_the_head_is_kept(device):
+    model = tiny_model("llama", device)
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],))
+    with pytest.warns(UserWarning, match="full logits"):
+        assert_matches_logits(model, device)
+
+
+def test_a_scale_that_never_settles_falls_back(device):
+    model, batch, scales = tiny_model("llama", device), padded_batch(device), iter([2, 3, 4])
+    wanted, _, _ = from_logits(model, batch, 1 / 4)
+    model.lm_head.register_forward_hook(lambda _, __, x: x * next(scales))
+    with pytest.warns(UserWarning, match="changes from call to call"):
+        close(causal_lm_logprobs(model, batch).log_probs, wanted, atol=1e-4)
+
+
+def test_a_head_with_its_own_backward_runs_for_real(device):
+    class Matmul(torch.autograd.Function):  # as a 4-bit layer has
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight = weight
+            return torch.nn.functional.linear(x, weight)
+
+        backward = staticmethod(lambda ctx, grad: (grad @ ctx.weight, None))
+
+    model = tiny_model("llama", device)
+    forward = model.lm_head.forward = lambda x: Matmul.apply(x, model.lm_head.weight.detach())
+    with pytest.warns(UserWarning, match="not one plain matmul"):
+        assert_matches_logits(model, device)
+    assert model.lm_head.forward is forward
+
+
+def test_frozen_head_and_gradient_checkpointing(device):
+    model = tiny_model("llama", device).train()
+    model.lm_head.requires_grad_(False)
+    model.gradient_checkpointing_enable()
+    assert "lm_head.weight" not in assert_matches_logits(model, device)
+
+
+@pytest.mark.parametrize(
+    "lora, fused",
+    [
+        ({"target_modules": ["q_proj", "down_proj"]}, True),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, True),
+        ({"target_modules": ["q_proj", "lm_head"]}, False),
+    ],
+)
+def test_peft(lora, fused, device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, **lora)
+    model = peft.get_peft_model(tiny_model("granite", device), config).eval()
+    with torch.no_grad():
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter.mul_(1.5)  # a saved copy of the head now differs from the original
+    with contextlib.nullcontext() if fused else pytest.warns(UserWarning, match="full logits"):
+        assert_matches_logits(model, device)
+    with model.disable_adapter(), torch.no_grad():
+        batch = padded_batch(device)
+        close(causal_lm_logprobs(model, batch, backend="unfused").log_probs, from_logits(model, batch)[0])
+
+
+def test_prompt_tuning_is_refused(device):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(tiny_model("llama", device), config)
+    with warnings.catch_warnings(), pytest.raises(ValueError, match=r"logits of shape \[3, 14, 97\]"):
+        warnings.simplefilter("ignore")
+        causal_lm_logprobs(model, padded_batch(device))
+
+
+def test_labels_give_the_models_own_loss(device):
+    model, ids = tiny_model("gemma2", device), padded_batch(device)["input_ids"]
+    labels = ids.masked_fill(torch.arange(LENGTH, device=device) < 5, -100)
+    batch = {"input_ids": ids, "labels": labels}
+    out = causal_lm_logprobs(model, batch, entropy=False, backend="unfused")
+    assert out.entropy is None and not out.log_probs[:, :5].any() and batch["labels"] is labels
+    close(-out.log_probs.sum() / (labels != -100).sum(), model(**batch).loss)
+
+
+@pytest.mark.parametrize("ignore_index", [-1, 7])
+def test_a_label_of_minus_100_is_skipped_under_any_ignore_index(ignore_index, device):
+    model, ids = tiny_model("llama", device), torch.tensor([[3, 4, 5, 7, 8]], device=device)
+    wanted, _, _ = from_logits(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    batch = {"input_ids": ids, "labels": torch.tensor([[3, -100, 5, ignore_index, 8]], device=device)}
+    out = causal_lm_logprobs(model, batch, ignore_index=ignore_index, backend="unfused")
+    close(out.log_probs, wanted * torch.tensor([0, 0, 1, 0, 1], device=device))
+
+
+def test_options_line_up_with_input_ids(device):
+    model, batch = tiny_model("cohere", device), padded_batch(device)
+    temperature = torch.tensor([[0.5], [1.0], [2.0]])  # on the CPU, wherever the model is
+    mask = torch.arange(LENGTH, device=device)[None] % 3 > 0
+    ids = torch.randint(VOCAB, (3, LENGTH, 4), device=device)
+    options = {"temperature": temperature, "mask": mask, "score_ids": ids, "top_k": 2, "backend": "unfused"}
+    out = causal_lm_logprobs(model, batch, **options)
+    got = gradients(model, out.scores.sum())
+    log_p = from_logits(model, batch, temperature)[2] * mask[..., None]
+    close(out.scores, log_p.gather(2, ids))
+    close(out.top_log_probs, log_p.topk(2).values)
+    assert_same_gradients(got, gradients(model, log_p.gather(2, ids).sum()))
+
+
+def test_given_position_ids_are_kept(device):
+    model, batch = tiny_model("gpt2", device), padded_batch(device)
+    batch = {name: value[:2] for name, value in batch.items()}
+    positions = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    out = causal_lm_logprobs(model, batch | {"position_ids": positions}, backend="unfused")
+    close(out.log_probs, from_logits(model, batch)[0])
+
+
+def test_packed_sequences_do_not_score_each_other(device):
+    model, ids = tiny_model("llama", device), torch.arange(10, 18, device=device)
+    packed = {"input_ids": ids[None], "position_ids": torch.arange(8, device=device)[None] % 4}
+    apart = {"input_ids": ids.view(2, 4), "attention_mask": torch.ones(2, 4, device=device)}
+    out = causal_lm_logprobs(model, packed, backend="unfused")
+    close(out.log_probs.view(2, 4), from_logits(model, apart)[0])
+
+
+def test_packed_sequences_with_multimodal_positions(device):
+    """Of the four axes that Qwen's models take, the first is the text's, and marks the sequences."""
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.Qwen3_5TextConfig(**sizes, layer_types=["full_attention"], num_key_value_heads=2)
+    model = transformers.Qwen3_5ForCausalLM(config).to(device)
+    ids, positions = torch.arange(10, 18, device=device)[None], torch.arange(8, device=device)[None] % 4
+    flat, axes = (
+        causal_lm_logprobs(model, {"input_ids": ids, "position_ids": x}, backend="unfused").log_probs
+        for x in (positions, positions.expand(4, 1, 8))
+    )
+    assert flat[0, 4] == 0
+    close(axes, flat)
+
+
+@pytest.mark.parametrize("extra", ["position_ids", "use_cache"])
+def test_the_token_after_a_gap_is_scored(extra, device):
+    model, mask = tiny_model("llama", device), torch.tensor([[1, 1, 0, 0, 1, 1], [0, 1, 1, 0, 1, 0]], device=device)
+    batch = {"input_ids": torch.arange(10, 22, device=device).view(2, 6), "attention_mask": mask}
+    options = {"temperature": torch.linspace(0.5, 2, 6, device=device)[None], "backend": "unfused"}
+    more = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "use_cache": False}
+    want = causal_lm_logprobs(model, batch, **options).log_probs
+    assert (want != 0).sum(1).tolist() == [3, 2]
+    close(causal_lm_logprobs(model, batch | {extra: more[extra]}, **options).log_probs, want)
+
+
+def test_inputs_embeds_get_their_gradient(device):
+    model, batch = tiny_model("llama", device), padded_batch(device)
+    embeds = model.get_input_embeddings()(batch["input_ids"])
+    inputs = {
+        "inputs_embeds": embeds,
+        "labels": batch["input_ids"],
+        "attention_mask": batch["attention_mask"],
+    }
+    got = gradients(model, causal_lm_logprobs(model, inputs, backend="unfused").log_probs.sum())
+    assert_same_gradients(got, gradients(model, from_logits(model, batch)[0].sum()))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bf16_logits_are_not_rounded(autocast, device):
+    model, batch = tiny_model("llama", device), padded_batch(device)
+    model, ids, states = model if autocast else model.bfloat16(), batch["input_ids"], []
+    model.lm_head.register_forward_pre_hook(lambda _, args: states.append(args[0]))
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        out = causal_lm_logprobs(model, {"input_ids": ids}, backend="unfused")
+    log_p = (states[0].bfloat16().double() @ model.lm_head.weight.bfloat16().double().T).log_softmax(-1)
+    assert out.log_probs.dtype == torch.float32
+    close(out.log_probs[:, 1:], log_p[:, :-1].gather(2, ids[:, 1:, None])[..., 0])
+
+
+def test_inference_mode(device):
+    model, batch = tiny_model("gemma2", device), padded_batch(device)
+    with torch.inference_mode():
+        close(causal_lm_logprobs(model, batch, backend="unfused").log_probs, from_logits(model, batch)[0])
+
+
+def test_compiled_model(device):
+    model = tiny_model("gemma2", device)
+    compiled, batch = torch.compile(model, backend="eager"), padded_batch(device)
+    out = causal_lm_logprobs(compiled, batch, backend="unfused")
+    got = gradients(model, objective(out.log_probs, out.entropy))
+    assert_same_gradients(got, gradients(model, objective(*from_logits(model, batch)[:2])))
+
+
+def test_vision_language_model(device):
+    text = tiny_model("cohere", device).config
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    vision = transformers.CLIPVisionConfig(image_size=4, patch_size=4, **sizes)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=1)
+    model = transformers.LlavaForConditionalGeneration(config).to(device).eval()
+    batch = padded_batch(device) | {"pixel_values": torch.randn(3, 3, 4, 4, device=device)}
+    ids, attended = batch["input_ids"], batch["attention_mask"]
+    ids[:, 4] = 1  # one patch an image
+    out = causal_lm_logprobs(model, batch, backend="unfused")
+    log_p, wanted = model(**batch).logits.log_softmax(-1), torch.zeros_like(out.log_probs)
+    for b, row in enumerate(attended):
+        (where,) = row.nonzero(as_tuple=True)
+        wanted[b, where[1:]] = log_p[b, where[:-1], ids[b, where[1:]]]
+    close(out.log_probs, wanted)
+
+
+def test_an_error_leaves_the_model_as_it_was(device):
+    model = tiny_model("llama", device)
+    with pytest.raises(ValueError, match="temperature"):
+        causal_lm_logprobs(model, padded_batch(device), temperature=-1.0)
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    for module in (model.model, model.lm_head, model):
+        with module.register_forward_hook(run_out_of_memory), pytest.raises(torch.OutOfMemoryError):
+            causal_lm_logprobs(model, padded_batch(device), backend="unfused")
+    assert "forward" not in vars(model.lm_head)
+    assert_matches_logits(model, device)
+
+
+@pytest.mark.parametrize(
+    "changes, options, error, message",
+    [
+        ({"input_ids": None}, {}, ValueError, r"batch\['input_ids'\] is None"),
+        ({"input_ids": [[1, 2]]}, {}, ValueError, "return_tensors"),
+        ({"labels": torch.ones(3, LENGTH - 1).long()}, {}, ValueError, "labels unshifted"),
+        ({"logits_to_keep": 3}, {}, ValueError, "logits_to_keep.*mask="),
+        ({}, {"mask": torch.ones(3, LENGTH - 1)}, ValueError, r"mask has shape \[3, 11\]"),
+        ({}, {"temperature": torch.ones(3)}, ValueError, r"\[3, 1\] for one value a sample"),
+        ({}, {"softcap": 30.0}, TypeError, "softcap=30.0 was passed, but the model decides"),
+    ],
+)
+def test_bad_arguments(changes, options, error, message):
+    with pytest.raises(error, match=message):
+        causal_lm_logprobs(tiny_model("llama", "cpu"), padded_batch("cpu") | changes, **options)
+
+
+def test_models_that_are_not_causal_lms_are_refused():
+    sizes = {"vocab_size": VOCAB, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    masked = transformers.BertForMaskedLM(transformers.BertConfig(**sizes))
+    for model in (tiny_model("llama", "cpu").model, masked):
+        with pytest.raises(TypeError, match="AutoModelForCausalLM"):
+            causal_lm_logprobs(model, padded_batch("cpu"))

@@ -1,0 +1,253 @@
+"""The benchmark suite's measuring, on a tiny shape."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from logitless.bench import _calls, _measure, _peers, demo
+from logitless.bench.__main__ import main
+from logitless.bench._cases import CASES, SHAPES, Shape
+from logitless.bench._place import Place
+from logitless.bench._plan import plan
+from logitless.bench._results import Failure, load
+from logitless.bench._runner import Check, Isolated
+
+CPU = Place(torch.device("cpu"))
+TINY = Shape("32x16x96", 32, 16, 96)
+QUICK = ["--shapes", TINY.name, "--seconds", "1e-6", "--rounds", "1"]
+ROOT = Path(__file__).parents[2]
+
+
+def bench(tmp_path, *flags):
+    path = tmp_path / "run.json"
+    status = main([*QUICK, "--in-process", "--json", str(path), *flags])
+    return status, load(path)
+
+
+def python(*arguments):
+    """A fresh process, without Triton's slow interpreter."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def check_accuracy(run):
+    options = {"sum-p-squared": "sum_p_squared", "score-ids": "scores", "top-64": "top_log_probs"}
+    ours = [cell for cell in run.cells if cell.contender == "logitless"]
+    assert {cell.case for cell in ours} == set(CASES)
+    for cell in ours:
+        assert cell.status == "ok", cell
+        assert {"log_probs", options.get(cell.case, "log_probs")} <= set(cell.errors)
+        assert ("d_hidden" in cell.errors) == CASES[cell.case].backward
+        if cell.study == "main":
+            assert ("d_weight" in cell.errors) == (CASES[cell.case].backward and cell.case != "frozen")
+        for name, error in cell.errors.items():
+            if cell.case == "logit-dtype":
+                assert 1e-3 < error < 0.1
+            else:
+                assert error < (4e-3 if name.startswith("d_") else 2e-4), cell
+
+
+def test_every_case_is_timed_and_agrees_with_fp64(tmp_path):
+    path = tmp_path / "run.json"
+    table = python("-m", "logitless.bench", *QUICK, "--contenders", "logitless", "--json", str(path))
+    run = load(path)
+    check_accuracy(run)
+    assert {cell.study for cell in run.cells} == {"main", "small", "memory", "sweep"}
+    assert all((cell.ratio is None) == (cell.study == "memory") for cell in run.cells)
+    assert run.versions["torch"].startswith(torch.__version__.split("+")[0])
+    assert ("No GPU was used" in table) != torch.cuda.is_available()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs its own GPU")
+def test_torchrun_measures_the_vocab_parallel_op(tmp_path):
+    path = tmp_path / "run.json"
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    flags = ["--cases", "targets,options", "--contenders", "logitless,torch", "--json", str(path)]
+    table = python(*launcher, "--nproc-per-node", "2", "-m", "logitless.bench", *QUICK, *flags)
+    run = load(path)
+    check_accuracy(run)
+    assert table.count("vocab-parallel over 2 ranks") == 1
+    assert run.find(TINY, "step", "torch").detail == "has no vocab-parallel form"
+
+
+def test_a_peer_is_checked_against_the_work_that_it_does(tmp_path, monkeypatch):
+    def peer(score, **fields):
+        return replace(_peers.PEERS["torch"], load=lambda place: score, **fields)
+
+    monkeypatch.setattr(_calls, "_load", _calls._load.__wrapped__)
+    monkeypatch.setitem(_peers.PEERS, "trl", peer(lambda *x: (_peers.plain(*x)[0], None), entropy=False))
+    monkeypatch.setitem(_peers.PEERS, "liger", peer(lambda *x: tuple(-y for y in _peers.plain(*x))))
+    _, run = bench(tmp_path, "--cases", "step,masked", "--contenders", "torch,trl,liger", "--rounds", "2")
+    for case in ("step", "masked"):
+        right, no_entropy, wrong = (run.find(TINY, case, name) for name in ("torch", "trl", "liger"))
+        assert len(right.times_ms) == 2
+        assert len(right.errors) == 4 and max(right.errors.values()) < 0.1
+        assert len(no_entropy.errors) == 3 and max(no_entropy.errors.values()) < 0.1
+        assert min(wrong.errors.values()) > 1
+
+
+def install_peer(monkeypatch, error, after=0):
+    """Make "trl" a peer that raises once it has been called `after` times."""
+    calls = iter(range(after))
+
+    def score(*inputs):
+        if next(calls, None) is None:
+            raise error
+        return _peers.plain(*inputs)
+
+    monkeypatch.setattr(_calls, "_load", _calls._load.__wrapped__)
+    monkeypatch.setitem(_peers.PEERS, "trl", replace(_peers.PEERS["torch"], load=lambda place: score))
+
+
+@pytest.mark.parametrize(
+    ("error", "after", "label"),
+    [
+        (ImportError("no such module"), 0, "missing"),
+        (AssertionError(), 0, "refused"),
+        (torch.OutOfMemoryError("CUDA out of memory"), 0, "out of memory"),
+        (RuntimeError("two\nlines"), 0, "failed"),
+        (RuntimeError("while being timed"), 2, "failed"),
+    ],
+)
+def test_a_failing_peer_is_a_labelled_cell(tmp_path, monkeypatch, capsys, error, after, label):
+    install_peer(monkeypatch, error, after)
+    status, run = bench(tmp_path, "--cases", "forward", "--contenders", "torch,trl", "--brief")
+    assert status == 0
+    assert run.find(TINY, "forward", "trl").status == label
+    assert run.find(TINY, "forward", "torch").ratio > 0
+    assert f"| {label}" in capsys.readouterr().out
+
+
+def test_a_peer_that_is_not_installed_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(_peers.PEERS, "trl", replace(_peers.PEERS["trl"], packages={"no_such": "no-such"}))
+    bench(tmp_path, "--cases", "forward", "--contenders", "trl")
+    assert "missing (no-such is not installed)" in capsys.readouterr().out
+
+
+def test_a_failure_of_logitless_sets_the_exit_status(tmp_path, monkeypatch):
+    monkeypatch.setattr("logitless.linear_logprobs", lambda *args, **options: 1 / 0)
+    status, run = bench(tmp_path, "--cases", "forward", "--contenders", "logitless")
+    assert status == 1
+    assert "ZeroDivisionError" in run.find(TINY, "forward", "logitless").detail
+
+
+def test_an_interrupted_run_keeps_what_it_had(tmp_path, monkeypatch):
+    install_peer(monkeypatch, KeyboardInterrupt(), after=4)  # warm, check, and the forward's burst
+    with pytest.raises(KeyboardInterrupt):
+        bench(tmp_path, "--cases", "forward,step", "--contenders", "trl")
+    run = load(tmp_path / "run.json")
+    assert run.find(TINY, "forward", "trl").ratio > 0
+    assert run.find(TINY, "step", "trl").status == "not run"
+
+
+def test_cells_past_the_time_limit_are_labelled(tmp_path):
+    status, run = bench(tmp_path, "--contenders", "logitless", "--time-limit", "1e-9")
+    assert status == 0
+    assert {cell.status for cell in run.cells} == {"not run"}
+
+
+def test_a_child_that_dies_is_started_again_and_one_that_hangs_is_not():
+    runner = Isolated("torch", CPU, timeout=200)
+    try:
+        runner._start()[0].kill()
+        assert runner.ask("check", TINY, "step") == Failure("crashed", "its process ended with code -9")
+        check = runner.ask("check", TINY, "step")
+        assert isinstance(check, Check) and check.sample["d_weight"].shape == (96, 16)
+        process = runner._child[0]
+        os.kill(process.pid, signal.SIGSTOP)
+        runner._timeout = 0.1
+        assert "no answer" in runner.ask("warm", TINY, "step").detail
+        assert not process.is_alive()
+        assert "not started again" in runner.ask("warm", TINY, "step").detail
+    finally:
+        runner.close()
+
+
+def test_a_burst_times_only_its_second_half(monkeypatch):
+    now = [0.0]
+
+    def call():  # twice as fast while cold
+        now[0] += 0.005 if now[0] < 0.1 else 0.01
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    assert _measure.burst(call, 0.2, CPU) == pytest.approx(10)
+    assert 0.35 < now[0] < 0.55
+
+
+def test_peak_memory_is_the_most_held_at_once(device):
+    def call():
+        for _ in range(3):
+            torch.ones(2**20, device=device).add(1)  # 8 MiB, then released
+        return torch.ones(2**18, device=device)
+
+    assert _measure.peak_bytes(call, Place(device))[1] == pytest.approx(8 * 2**20, abs=1024)
+
+
+def test_flops_count_only_the_work_that_is_needed():
+    matmul = 2 * 32 * 16 * 96
+    expected = {"forward": 1, "step": 3, "one-pass": 3, "masked": 1.5, "zero-grad": 2, "frozen": 2}
+    assert {name: CASES[name].flops(TINY) / matmul for name in expected} == expected
+    assert CASES["masked"].scored(TINY) == 16
+
+
+def test_the_cells_that_targets_rest_on_come_first():
+    first, *later = plan(SHAPES, [*CASES, "small", "memory", "sweep"], ["logitless", "torch", "liger"], rounds=3)
+    assert [heat.shape for heat in first[:10:2]] == list(SHAPES)
+    assert [heat.shape.tokens for heat in first[10:]] == [16, 32, 64, 128, 256, 163840, 1024, 4096, 32768]
+    contenders = [{cell.contender for heat in stage for cell in heat.cells} for stage in later]
+    assert contenders == [{"floor", "liger"}] + [{"floor", "torch"}] * 15
+    assert first[15].floor is None  # its logits would not fit
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--shapes Z", "--shapes got 'Z'"),
+        ("--shapes 0x16x16", "give NxHxV"),
+        ("--cases fast", "--cases got 'fast'"),
+        ("--contenders me", "--contenders got 'me'"),
+        ("--contenders torch --cases small", "only logitless runs"),
+        ("--rounds 0", "--rounds got 0"),
+        ("--seconds nan", "--seconds got nan"),
+        ("--json no/such/run.json", "a folder that exists"),
+        ("--plot run.txt", "ends in .png"),
+        ("--load a.json --json b.json", "one of the two"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_work(capsys, flags, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(flags.split())
+    assert words in capsys.readouterr().err
+
+
+def test_pytest_bench_saves_a_run(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark turns itself off in a worker
+    pytest.importorskip("pytest_benchmark")
+    path = tmp_path / "saved.json"
+    shape = "B" if torch.cuda.is_available() else "cpu"
+    python("-m", "pytest", f"bench/test_speed.py::test_speed[{shape}-step-logitless]", f"--benchmark-json={path}")
+    (saved,) = json.loads(path.read_text())["benchmarks"]
+    assert saved["group"] == f"{shape}-step"
+    assert saved["stats"]["median"] > 0 and saved["extra_info"]["peak_mib"] > 0
+
+
+def test_the_demo_beats_plain_torch_on_error_and_memory(capsys):
+    demo.main(Shape("demo", 2048, 16, 4096))
+    text = capsys.readouterr().out
+    ours, plain = (line[14:].split() for line in text.splitlines() if line.endswith("MiB"))
+    assert ("Backend: fused" if torch.cuda.is_available() else "Backend: unfused") in text
+    assert float(ours[0]) < 2e-4 < float(plain[0])
+    assert 0 < float(ours[4]) < float(plain[4])
+    assert float(plain[4]) >= 2048 * 4096 * 4 / 2**20

@@ -1,0 +1,193 @@
+"""What the Megatron tests share: batches, the stock way to each result, and a step of the schedule."""
+
+import contextlib
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from megatron.core import parallel_state as mpu
+from megatron.core import tensor_parallel
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from logitless import LogProbs
+from logitless.megatron import TokenLayout, forward_logprobs, forward_token_loss, patch
+from logitless.ops.backends import choice
+from tests.megatron import models as models
+from tests.support.ranks import rank_device, run_ranks
+
+MODES = ("patch", "logprobs", "token_loss")
+LENGTHS = (11, 6, 3)
+
+
+def on_ranks(fn, *args, tp=1, pp=1, cp=1, dp=1, vp=None, ep=1, interpret=False, **kwargs):
+    """Run `fn` in a parallel layout. A GPU runs the kernels; the CPU only with the slow `interpret`."""
+    world_size = tp * pp * cp * dp
+    if world_size > 2 and torch.cuda.is_available():
+        pytest.skip("more than two ranks run over gloo only")
+    return run_ranks(world_size, _in_layout, (tp, pp, cp, vp, ep), interpret, fn, args, kwargs)
+
+
+def _in_layout(layout, interpret, fn, args, kwargs):
+    models.init_parallel(*layout)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Megatron compiles its helpers, slowly
+        if torch.cuda.is_available():
+            assert choice.use_fused("auto", torch.device("cuda", 0))
+        elif interpret:
+            from tests.support import interpreter_setup  # noqa: F401
+        else:
+            stack.enter_context(mock.patch.object(choice, "_obstacle", lambda device: "not asked for"))
+        return fn(*args, **kwargs)
+
+
+def skip_without(*options):
+    if missing := [name for name in options if not models.has_option(name)]:
+        pytest.skip(f"this megatron-core has no {missing[0]}")
+
+
+def make_batch(seed=0, packed=False):
+    """Three sequences with prompts. Temperature is per sample, or per token when they are packed."""
+    generator = torch.Generator().manual_seed(seed + 100 * mpu.get_data_parallel_rank())
+    shape = (len(LENGTHS), max(LENGTHS))
+    ids = torch.randint(models.VOCAB, shape, generator=generator).to(rank_device())
+    noise = torch.rand(shape, generator=generator).to(ids.device)
+    build = TokenLayout.packed if packed else TokenLayout.padded
+    layout = build(ids, lengths=LENGTHS, multiple_of=8, cp_group=mpu.get_context_parallel_group())
+    per_sample = torch.tensor([[0.5], [1.0], [1.7]], device=ids.device)
+    return SimpleNamespace(
+        args=(layout.input_ids, layout.position_ids, None),
+        kwargs={"packed_seq_params": layout.packed_seq_params()} if packed else {},
+        labels=layout.labels,
+        mask=layout.mask & (layout.position_ids >= 1),
+        temperature=layout.shard(0.5 + noise, fill=1) if packed else per_sample,
+        advantages=layout.shard(2 * noise - 1, shift=True),
+    )
+
+
+def whole_log_softmax(logits, temperature=1.0):
+    """[b, s, V] in fp64 from this rank's real logits."""
+    if logits.shape[-1] < models.VOCAB:
+        logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
+    temperature = torch.as_tensor(temperature, device=logits.device)
+    return (logits.double() / temperature[..., None]).log_softmax(-1)
+
+
+def stock_logprobs(logits, batch):
+    log_p = whole_log_softmax(logits, batch.temperature)
+    log_probs, entropy = log_p.gather(-1, batch.labels[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
+    return LogProbs(log_probs.float() * batch.mask, entropy.float() * batch.mask)
+
+
+def policy_loss(out, advantages):
+    return -advantages * out.log_probs - 0.1 * out.entropy
+
+
+def forward(model, batch, mode, fused):
+    """`(loss, per-token results)` on the last stage, else the stage's output."""
+    args, kwargs = batch.args, batch.kwargs
+    options = {"labels": batch.labels, "temperature": batch.temperature, "mask": batch.mask}
+    if mode == "patch":
+        output = model(*args, labels=batch.labels, **kwargs)
+    elif not fused:
+        output = model(*args, **kwargs)
+    elif mode == "logprobs":
+        output = forward_logprobs(model, *args, **options, **kwargs)
+    else:
+        per_token = (batch.advantages,)
+        output = forward_token_loss(model, *args, loss_fn=policy_loss, per_token=per_token, **options, **kwargs)
+    if not is_last_stage(model):
+        return output
+    if mode == "patch":
+        return (output * batch.mask).sum(), {
+            "loss": output.detach() * batch.mask,
+            "unmasked": output.detach(),
+        }
+    if mode == "token_loss" and fused:
+        loss, out = output
+    else:
+        out = output if fused else stock_logprobs(output, batch)
+        loss = policy_loss(out, batch.advantages).sum()
+    return loss, {
+        "loss": loss.detach().clone(),
+        "log_probs": out.log_probs.detach(),
+        "entropy": out.entropy.detach(),
+    }
+
+
+def is_last_stage(model):
+    return next(module.post_process for module in model.modules() if hasattr(module, "post_process"))
+
+
+def results(model, mode, fused, batch=None):
+    """Outputs and gradients of one forward and backward, without a schedule."""
+    model.zero_grad()
+    if fused and mode == "patch":
+        patch(model)
+    loss, values = forward(model, batch or make_batch(), mode, fused)
+    loss.backward()
+    return values | models.gradients(model)
+
+
+def schedule_step(chunks, mode, fused, batches):
+    """Outputs and gradients of Megatron's own forward-backward schedule over DDP-wrapped chunks."""
+
+    def forward_step(batches, model):
+        output = forward(model, next(batches), mode, fused)
+        if not is_last_stage(model):
+            return output, None
+        return output[0], lambda loss: (loss, output[1])
+
+    for chunk in chunks:
+        chunk.zero_grad_buffer()
+    config = chunks[0].config
+    config.finalize_model_grads_func = finalize_model_grads
+    if chunks[0].ddp_config.overlap_grad_reduce:
+        config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
+    b, s = batches[0].labels.shape
+    outputs = get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=[iter(batches) for _ in chunks],
+        model=chunks,
+        num_microbatches=len(batches),
+        seq_length=s * mpu.get_context_parallel_world_size(),
+        micro_batch_size=b,
+        forward_only=False,
+    )
+    found = [*outputs, *map(models.gradients, chunks)]
+    return {f"{i}.{name}": value for i, values in enumerate(found) for name, value in values.items()}
+
+
+def build_chunks(build=models.build_gpt, ddp=None, prepare=None, **config):
+    virtual = mpu.get_virtual_pipeline_model_parallel_world_size()
+    chunks = [build(vp_stage=stage, **config) for stage in (range(virtual) if virtual else [None])]
+    for chunk in chunks:
+        chunk.config = chunks[0].config
+        if prepare is not None and chunk.post_process:
+            prepare(chunk)
+    return [models.wrap(chunk, **ddp or {}) for chunk in chunks]
+
+
+def assert_same(actual, expected, dtype=torch.float32):
+    """Stock rounds its logits and their gradient to the model's dtype, which sets the tolerance."""
+    tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
+    assert actual.keys() == expected.keys() and expected
+    for name, wanted in expected.items():
+        got = actual[name]
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
+        error, size = (got - wanted).float().norm().item(), wanted.float().norm().item()
+        assert error <= tolerance * size, f"{name} is off by {error:.3g} in {size:.3g}"
+
+
+@contextlib.contextmanager
+def no_logits():
+    """Fails if a real output layer runs, or if logitless says that one did."""
+
+    def guard(layer, *args, **kwargs):
+        assert "weight" not in kwargs and len(args) < 2, "the real output layer ran"  # no other gets a weight
+
+    with models.watch_linear_layers(guard), warnings.catch_warnings():
+        warnings.filterwarnings("error", "logitless")
+        yield

@@ -1,0 +1,417 @@
+"""Heads and models that are not plain: the right result through the real layer, and one warning."""
+
+import copy
+import functools
+import inspect
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("megatron.core")
+
+from megatron.core import tensor_parallel
+from megatron.core.models.common.language_module import language_module
+from megatron.core.models.gpt import GPTModel
+from torch.utils.checkpoint import checkpoint
+
+from logitless.megatron import forward_logprobs, patch
+from tests.megatron import checks as checks
+from tests.megatron import models as models
+from tests.support.ranks import rank_device
+
+
+class LoRA(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.to_wrap, self.gather_output = layer, False
+        self.down = torch.nn.Parameter(layer.weight.detach()[:2].clone())
+        self.up = torch.nn.Parameter(layer.weight.detach()[:, :2].clone())
+
+    def forward(self, hidden, **kwargs):
+        logits, bias = self.to_wrap(hidden, **kwargs)
+        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        return logits + hidden @ self.down.T @ self.up.T, bias
+
+
+class CappedLayer(tensor_parallel.ColumnParallelLinear):
+    def forward(self, *args, **kwargs):
+        logits, bias = super().forward(*args, **kwargs)
+        return 2 * torch.tanh(logits / 2), bias
+
+
+class SmoothedLoss(GPTModel):
+    def compute_language_model_loss(self, labels, logits):
+        return logits.mean(-1).T + super().compute_language_model_loss(labels, logits)
+
+
+class ChangesLogits(GPTModel):
+    """Works on the logits between the head and the loss."""
+
+    def forward(self, *args, labels=None, **kwargs):
+        logits = self.change(super().forward(*args, **kwargs))
+        if labels is None:
+            return logits
+        return self.compute_language_model_loss(labels, logits.transpose(0, 1).contiguous())
+
+
+class Subclassed(torch.nn.Parameter):
+    """As quantized and further-sharded weights are."""
+
+
+def lora(model):
+    model.output_layer = LoRA(model.output_layer)
+
+
+def capped_layer(model):
+    model.output_layer.__class__ = CappedLayer
+
+
+def replaced_forward(model):
+    real = model.output_layer.forward
+    model.output_layer.forward = lambda *args, **kwargs: (real(*args, **kwargs)[0].sin(), None)
+
+
+def forward_hook(model):
+    model.output_layer.register_forward_hook(lambda layer, args, output: (output[0].sin(), None))
+
+
+def backward_hook(model):
+    model.output_layer.register_full_backward_hook(lambda layer, grads, _: (3 * grads[0],))
+
+
+def weight_subclass(model):
+    model.output_layer.weight = Subclassed(model.output_layer.weight.detach())
+
+
+def fsdp_weight(model):
+    model.output_layer.weight.__fsdp_param__ = True
+
+
+def cap(logits):
+    return 2 * torch.tanh(logits / 2)
+
+
+def forbid_ids(logits):
+    logits[..., 5:9] = -30.0
+    return logits
+
+
+def scale_a_view(logits):
+    logits.transpose(0, 1).mul_(3)
+    return logits
+
+
+def swap_the_data(logits):
+    logits.data = logits.data * 3
+    return logits
+
+
+def change_the_source_later(logits):
+    doubled = logits * 2
+    logits[..., 5:9] = -30.0
+    return doubled
+
+
+def only_look(logits):
+    with torch.no_grad():
+        assert logits.abs().max() > 0
+    return logits
+
+
+def look_in_inference_mode(logits):
+    with torch.inference_mode():
+        assert logits.abs().max() > 0
+    return logits
+
+
+def hold_a_copy_constant(logits):
+    with torch.no_grad():
+        constant = logits * 0.5
+    return logits - constant
+
+
+def compare(mode, reason, prepare=None, change=None, **config):
+    stock, fused = (models.build_gpt(**config) for _ in range(2))
+    for model in (stock, fused):
+        model.change = change
+        if prepare:
+            prepare(model)
+    expected = checks.results(stock, mode, False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            checks.assert_same(checks.results(fused, mode, True), expected)
+    said = [str(warning.message) for warning in caught if "logitless" in str(warning.message)]
+    assert len(said) == 1 and reason in said[0], said
+    return patch(fused)[0]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "reason", "tp", "modes"),
+    [
+        (lora, "is a LoRA", 1, checks.MODES),
+        (capped_layer, "is a CappedLayer", 1, checks.MODES[:2]),
+        (replaced_forward, "has been replaced", 1, checks.MODES[:2]),
+        (forward_hook, "hooks", 1, checks.MODES[:2]),
+        (backward_hook, "hooks", 1, ["logprobs"]),  # Megatron's own loss cannot run under this hook
+        (weight_subclass, "is a Subclassed", 1, checks.MODES[:2]),
+        (fsdp_weight, "sharded beyond", 1, checks.MODES[:2]),
+        (lora, "is a LoRA", 2, checks.MODES),
+    ],
+)
+def test_a_head_that_is_not_plain_runs_for_real(prepare, reason, tp, modes):
+    for mode in modes:
+        for report in checks.on_ranks(compare, mode, reason, prepare, tp=tp):
+            assert report.status == "unfused" and reason in report.reason
+
+
+@pytest.mark.parametrize("mode", checks.MODES[:2])
+def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
+    checks.on_ranks(compare, mode, "CappedLayer", capped_layer, tp=2, sequence_parallel=True, tied=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        cap,
+        forbid_ids,
+        scale_a_view,
+        swap_the_data,
+        change_the_source_later,
+        only_look,
+        look_in_inference_mode,
+        hold_a_copy_constant,
+    ],
+)
+def test_code_after_the_head_gets_real_logits(change):
+    for mode in checks.MODES[:2]:
+        checks.on_ranks(compare, mode, "reads or changes them", change=change, cls=ChangesLogits)
+
+
+def test_a_models_own_loss_is_kept():
+    (report,) = checks.on_ranks(compare, "patch", "own compute_language_model_loss", cls=SmoothedLoss)
+    assert report.status == "unfused"
+
+
+def smooth_labels(model):
+    def smoothed(logits, labels, group):
+        return tensor_parallel.vocab_parallel_cross_entropy(logits, labels, 0.1)
+
+    model.vocab_parallel_cross_entropy = smoothed
+
+
+def test_a_models_own_cross_entropy_is_kept():
+    (report,) = checks.on_ranks(compare, "patch", "own vocab_parallel_cross_entropy", smooth_labels)
+    assert report.status == "unfused"
+
+
+def patched_in_megatron(name):
+    owners = {
+        "forward": [tensor_parallel.ColumnParallelLinear],
+        "compute_language_model_loss": [language_module.LanguageModule],
+        "vocab_parallel_cross_entropy": [
+            tensor_parallel,
+            inspect.getmodule(tensor_parallel.vocab_parallel_cross_entropy),
+        ],
+    }[name]
+    real = getattr(owners[0], name)
+
+    @functools.wraps(real)
+    def doubled(*args, **kwargs):
+        output = real(*args, **kwargs)
+        return (2 * output[0], output[1]) if isinstance(output, tuple) else 2 * output
+
+    with mock.patch.object(owners[0], name, doubled), mock.patch.object(owners[-1], name, doubled):
+        return compare("patch", name)
+
+
+@pytest.mark.parametrize("name", ["forward", "compute_language_model_loss", "vocab_parallel_cross_entropy"])
+def test_a_patch_on_megatron_itself_is_kept(name):
+    (report,) = checks.on_ranks(patched_in_megatron, name)
+    assert report.status == "unfused"
+
+
+class Reference(GPTModel):
+    forward = torch.no_grad()(GPTModel.forward)
+
+
+def forward_without_gradients():
+    model, batch = models.build_gpt(cls=Reference), checks.make_batch()
+    _, expected = checks.forward(model, batch, "logprobs", False)
+    for mode in checks.MODES[1:]:
+        with checks.no_logits():
+            loss, values = checks.forward(model, batch, mode, True)
+        checks.assert_same(values, expected)
+        assert not loss.requires_grad
+
+
+def test_a_forward_without_gradients_gives_the_head_none():
+    checks.on_ranks(forward_without_gradients)
+
+
+class Checkpointed(GPTModel):
+    def forward(self, ids, positions, mask, labels=None):
+        def run(embedded):
+            return GPTModel.forward(self, ids, positions, mask, embedded)
+
+        logits = checkpoint(run, self.embedding(ids, positions), use_reentrant=True)
+        if labels is None:
+            return logits
+        return self.compute_language_model_loss(labels, logits.transpose(0, 1).contiguous())
+
+
+@pytest.mark.parametrize("mode", checks.MODES)
+def test_a_head_inside_a_reentrant_checkpoint_runs_for_real(mode):
+    checks.on_ranks(compare, mode, "inside a torch.autograd.Function", cls=Checkpointed)
+
+
+class WeighsByConfidence(GPTModel):
+    """Does what Megatron's MTP code does: it passes a copy of the labels, then asks for the largest logit."""
+
+    def forward(self, *args, labels):
+        logits = super().forward(*args).transpose(0, 1).contiguous()
+        return self.compute_language_model_loss(labels.clone(), logits) * logits.max(dim=-1)[0].detach().T
+
+
+def largest_logit():
+    # In fp32, Megatron's loss overwrites its logits.
+    model = models.build_gpt(cls=WeighsByConfidence, dtype=torch.float16)
+    expected = checks.results(model, "patch", False)
+    with pytest.warns(UserWarning, match="reads or changes them"):
+        checks.assert_same(checks.results(model, "patch", True), expected, torch.float16)
+
+
+def test_the_largest_logit_is_real_after_the_loss():
+    checks.on_ranks(largest_logit, tp=2)
+
+
+def cut_logits():
+    model, batch = models.build_gpt(cls=ChangesLogits), checks.make_batch()
+    model.change = lambda logits: logits[..., :70]
+    with pytest.raises(ValueError, match="logits 70 wide.*vocab_size="):
+        forward_logprobs(model, *batch.args, labels=batch.labels % 70, runtime_gather_output=True)
+
+
+def test_gathered_and_cut_logits_are_not_taken_for_a_shard():
+    checks.on_ranks(cut_logits, tp=2)
+
+
+def scaled_logits(mode):
+    model = models.build_gpt(cls=ChangesLogits)
+    model.change = lambda logits: (0.7 * logits.float()) / 3
+    expected = checks.results(model, mode, False)
+    with checks.no_logits():
+        checks.assert_same(checks.results(model, mode, True), expected)
+
+
+@pytest.mark.parametrize("mode", checks.MODES)
+def test_a_constant_multiplier_stays_fused(mode):
+    checks.on_ranks(scaled_logits, mode)
+
+
+def two_multipliers():
+    model, batch = models.build_gpt(cls=ChangesLogits), checks.make_batch()
+    model.change = lambda logits: logits * 0.3
+    expected = checks.stock_logprobs(model(*batch.args) * 2, batch).log_probs
+    options = {"temperature": batch.temperature, "mask": batch.mask, "logit_scale": 2.0}
+    out = forward_logprobs(model, *batch.args, labels=batch.labels, **options)
+    checks.assert_same({"log_probs": out.log_probs}, {"log_probs": expected})
+
+
+def test_logit_scale_comes_on_top_of_the_models_multiplier():
+    checks.on_ranks(two_multipliers)
+
+
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x + x)
+
+
+def custom_function():
+    model = models.build_gpt(cls=ChangesLogits)
+    model.change = Doubled.apply
+    with pytest.raises(TypeError, match="autograd.Function"):
+        checks.results(model, "patch", True)
+    compare("patch", "reads or changes", change=lambda logits: Doubled.apply(logits.clone()), cls=ChangesLogits)
+
+
+def test_a_custom_function_on_the_logits_never_loses_its_gradient():
+    checks.on_ranks(custom_function)
+
+
+def deferred_wgrad(mode):
+    stock, fused = models.build_gpt(), models.build_gpt()
+    batch, buffers = checks.make_batch(), []
+    # Megatron builds such a model only with Apex, and drains these buffers with Apex's matmul.
+    for model, is_fused in ((stock, False), (fused, True)):
+        layer = model.output_layer
+        model.config = layer.config = copy.copy(model.config)
+        model.config.defer_embedding_wgrad_compute = True
+        layer.embedding_activation_buffer, layer.grad_output_buffer = [], []
+        layer.gradient_accumulation_fusion = True
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = checks.results(model, mode, is_fused, batch)
+        (hidden,), (logit_grad,) = layer.embedding_activation_buffer, layer.grad_output_buffer
+        buffers.append(found | {"hidden": hidden.detach(), "logit_grad": logit_grad})
+    assert any("defer_embedding_wgrad_compute" in str(warning.message) for warning in caught)
+    checks.assert_same(buffers[1], buffers[0])
+
+
+@pytest.mark.parametrize("mode", checks.MODES[:2])
+def test_deferred_weight_gradient_gets_its_buffers(mode):
+    checks.on_ranks(deferred_wgrad, mode)
+
+
+def dtensor_weight():
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+
+    model = models.build_gpt()
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, rank_device().type)
+    shard = DTensor.from_local(model.output_layer.weight.detach(), mesh, [Shard(0)])
+    model.output_layer.weight = torch.nn.Parameter(shard)
+    return patch(model)[0]
+
+
+def test_a_dtensor_weight_never_reaches_the_kernels():
+    (report,) = checks.on_ranks(dtensor_weight)
+    assert report.status == "unfused" and "DTensor" in report.reason
+
+
+def observed_logits():
+    from megatron.core.tensor_observation import capture_tensor_observations
+
+    model, seen = models.build_gpt(), []
+    with capture_tensor_observations(lambda *args: seen.append(args[3]), frozenset({"output_logits"})):
+        expected = checks.results(model, "patch", False)
+        with pytest.warns(UserWarning, match="recording the logits"):
+            checks.assert_same(checks.results(model, "patch", True), expected)
+    assert torch.equal(*seen)
+
+
+def test_an_observer_sees_real_logits():
+    pytest.importorskip("megatron.core.tensor_observation")
+    checks.on_ranks(observed_logits)
+
+
+class ValueHead(torch.nn.Linear):
+    gather_output = False
+
+    def forward(self, hidden, **kwargs):
+        return super().forward(hidden), None
+
+
+def value_head():
+    model, batch = models.build_gpt(), checks.make_batch()
+    model.output_layer = ValueHead(models.HIDDEN, 1, device=rank_device())
+    before, attributes = model(*batch.args), dict(vars(model))
+    (report,) = patch(model)
+    assert report.status == "skipped" and "value head" in report.reason
+    assert vars(model) == attributes and torch.equal(model(*batch.args), before)
+    with pytest.raises(ValueError, match="value head"):
+        forward_logprobs(model, *batch.args, labels=batch.labels)
+
+
+def test_a_value_head_is_left_alone():
+    checks.on_ranks(value_head)

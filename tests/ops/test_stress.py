@@ -1,0 +1,190 @@
+"""Real sizes, long runs and memory: what only a GPU can show."""
+
+import time
+
+import pytest
+import torch
+
+from logitless import linear_logprobs, linear_token_loss
+from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
+from tests.support.oracle import oracle
+
+pytestmark = pytest.mark.gpu
+MIB = 2**20
+
+
+def make(n, h, v):
+    """As cases.make, in bf16 and on the device, which is quick at any size."""
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, h, dtype=torch.bfloat16, device="cuda") for rows in (n, v))
+    return hidden, weight.mul_(3 / h**0.5), torch.randint(v, (n,), device="cuda")
+
+
+def token_loss(out):
+    return out.log_probs + 0.5 * out.entropy
+
+
+def total_loss(out):
+    return token_loss(out).sum()
+
+
+def one_pass(*args, **options):
+    return linear_token_loss(*args, token_loss, **options)
+
+
+both_functions = pytest.mark.parametrize("function", [linear_logprobs, one_pass], ids=["two passes", "one pass"])
+
+
+def every_option(n, v):
+    options = {"temperature": rand(n) + 0.5, "mask": rand(n, seed=2) > 0.3, "sum_p_squared": True, "top_k": 8}
+    return options | {"score_ids": rand_ids((n,), 8, v), "support_ids": rand_ids((n,), 20, v)}
+
+
+@both_functions
+@pytest.mark.parametrize(("n", "h", "v"), [(4500, 1024, 151936), (3000, 7168, 16160), (2100, 2880, 50257)])
+def test_accuracy_at_real_shapes(function, n, h, v):
+    args, options = make(n, h, v), {"temperature": rand(n) + 0.7, "mask": rand(n, seed=2) > 0.1}
+    out, grads = run(function, *args, total_loss, **options)
+    want_grads = [torch.zeros_like(x, dtype=torch.float64) for x in args[:2]]
+    for rows in torch.arange(n, device="cuda").split(512):
+        chunk_options = {name: x[rows] for name, x in options.items()}
+        want, (d_hidden, d_weight) = run(oracle, args[0][rows], args[1], args[2][rows], total_loss, **chunk_options)
+        assert_values(type(out)(out.log_probs[rows], out.entropy[rows]), want)
+        want_grads[0][rows] = d_hidden
+        want_grads[1] += d_weight
+    assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
+
+
+def test_logits_do_not_shrink_at_a_large_hidden_size():
+    """Left alone, Hopper's truncation takes 1.6e-5 of each. A greedy token must still agree with itself."""
+    hidden, weight, labels = make(256, 16384, 4096)
+    got, want = (function(hidden, weight, labels).log_probs for function in (linear_logprobs, oracle))
+    assert ((got - want) / want).mean().abs() < 2e-6
+    best = linear_logprobs(hidden, weight, labels, top_k=1).top_ids
+    options = {"temperature": 1e-8, "score_ids": best}
+    out, grads = run(linear_logprobs, hidden, weight, labels, lambda out: out.scores.sum(), **options)
+    assert not out.scores.any() and not any(grad.any() for grad in grads)
+
+
+@both_functions
+@pytest.mark.parametrize("arch", [80, 100], ids=["pointers", "descriptors"])
+def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, monkeypatch, small_budgets):
+    from logitless.kernels.matmul.tiles import Target, tiles_for
+
+    if arch == 100 and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("these tiles need TMA and 227 KiB of shared memory")
+    monkeypatch.setattr(
+        "logitless.ops.backends.fused.tiles_for", lambda _, *args: tiles_for(Target("cuda", arch, 0), *args)
+    )
+    args, options = make(700, 576, 3008), {"temperature": rand(700) + 0.7, "mask": rand(700, seed=2) > 0.1}
+    out, grads = run(function, *args, total_loss, **options)
+    want, want_grads = run(oracle, *args, total_loss, **options)
+    assert_values(out, want)
+    assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
+
+
+@pytest.mark.parametrize("options", [lambda n, v: {}, every_option], ids=["plain", "every option"])
+def test_a_token_has_the_same_bits_in_any_batch(options):
+    hidden, weight, labels = make(9000, 512, 151936)
+    options = options(9000, 151936)
+    whole = linear_logprobs(hidden, weight, labels, **options)
+    for size in (1, 17, 300, 9000):
+        rows = torch.randperm(9000, device="cuda")[:size]
+        part = {name: x[rows] if isinstance(x, torch.Tensor) else x for name, x in options.items()}
+        want = type(whole)(*(None if x is None else x[rows] for x in vars(whole).values()))
+        assert_same_bits(linear_logprobs(hidden[rows], weight, labels[rows], **part), want)
+
+
+@both_functions
+@pytest.mark.parametrize("options", [lambda n, v: {}, every_option], ids=["plain", "every option"])
+def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, options):
+    args, options = make(4500, 512, 151936), options(4500, 151936)
+    first = run(function, *args, total_loss, **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        differences = torch.zeros((), dtype=torch.long, device="cuda")
+        for _ in range(100):
+            out, grads = run(function, *args, total_loss, **options)
+            for a, b in zip(
+                (out.log_probs, out.entropy, *grads), (*[*vars(first[0]).values()][:2], *first[1]), strict=True
+            ):
+                differences += (a != b).sum()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert differences == 0
+
+
+def settled_memory():
+    time.sleep(1)  # autograd's GPU thread can hold the last gradients for a moment after they are returned
+    return torch.cuda.memory_allocated()
+
+
+def test_two_thousand_steps_neither_compile_nor_grow(monkeypatch):
+    import triton
+
+    hidden, weight, labels = make(2100, 256, 4096)
+    temperature = rand(2100) + 0.5
+
+    def step(n, start):
+        rows = slice(start, start + n)
+        function = one_pass if n % 2 else linear_logprobs
+        run(function, hidden[rows], weight, labels[rows], total_loss, temperature=temperature[rows])
+
+    step(200, 0)
+    step(201, 0)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    allocated = settled_memory()
+    for n in range(1, 2001):
+        step(n, n % 7)
+    assert not compiled
+    assert settled_memory() <= allocated
+
+
+def extra_memory(function):
+    """The peak beyond what was there before and what the call returns."""
+    torch.cuda.reset_peak_memory_stats()
+    result = function()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra
+
+
+@pytest.mark.parametrize("n", [4096, 40960])
+def test_memory_is_bounded(n):
+    h, v = 1024, 151936
+    args = make(n, h, v)
+    assert extra_memory(lambda: linear_logprobs(*args)) <= 64 * MIB + 2 * n * h
+    assert extra_memory(lambda: run(linear_logprobs, *args, total_loss)) <= 320 * MIB + 6 * n * h
+    assert extra_memory(lambda: run(one_pass, *args)) <= 1280 * MIB + 6 * n * h + 4 * v * h
+    assert extra_memory(lambda: run(linear_logprobs, *args, total_loss, backend="unfused")) <= 320 * MIB + 6 * n * h
+
+
+@pytest.mark.large
+@both_functions
+def test_a_million_tokens(function):
+    """1024 copies of 1024 tokens, which puts hidden past 2³¹ elements and makes every term of dW add up."""
+    hidden, weight, labels = make(1024, 4096, 151936)
+    out, (d_hidden, d_weight) = run(function, hidden.repeat(1024, 1), weight, labels.repeat(1024), total_loss)
+    for x in (out.log_probs, out.entropy, d_hidden):
+        assert torch.equal(x[:1024], x[-1024:])
+    d_hidden = d_hidden[-1024:].clone()
+    want, want_grads = run(oracle, hidden, weight, labels, total_loss)
+    assert_values(type(out)(out.log_probs[-1024:], out.entropy[-1024:]), want)
+    assert_grads([d_hidden, d_weight / 1024], want_grads, 4e-3 if function is one_pass else 3e-3)
+
+
+@pytest.mark.large
+@both_functions
+def test_a_weight_past_two_to_the_31_elements(function, backend):
+    """Only its first and last rows take probability, so that the oracle needs only those."""
+    hidden, weight, labels = make(200, 12288, 256000)
+    rows = torch.cat([torch.arange(1000), torch.arange(255000, 256000)]).cuda()
+    bias = torch.full((256000,), -torch.inf, device="cuda").index_fill(0, rows, 0)
+    labels, ids = (labels % 2000).index_fill(0, rows[:9], 1999), rand_ids((200,), 4, 2000).clamp(min=0)
+    options = {"bias": bias, "score_ids": rows[ids], "backend": backend}
+    out, (d_hidden, d_weight, _) = run(function, hidden, weight, rows[labels], total_loss, **options)
+    want, want_grads = run(oracle, hidden, weight[rows], labels, total_loss, score_ids=ids)
+    assert_values(out, want)
+    assert_grads([d_hidden, d_weight[rows]], want_grads, 4e-3 if function is one_pass else 3e-3)
+    assert not d_weight[1000:255000].any()

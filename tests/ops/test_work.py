@@ -1,0 +1,59 @@
+"""Counts multiply-adds, to show that the work which the contract says is skipped really is."""
+
+import pytest
+import torch
+
+from logitless import linear_logprobs, linear_token_loss
+from logitless.ops.backends import unfused
+from tests.support.cases import DEVICE, make, rand, rand_ids
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="counts inside the interpreter; the benchmarks time it")
+
+N = H = V = 256
+HALF = torch.arange(N) % 2 == 0
+
+
+@pytest.fixture
+def matmuls(backend, monkeypatch):
+    """Runs a function of (hidden, weight, labels, **options), and returns its cost in full matmuls."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    work, dot, matmul = [], InterpreterBuilder.create_dot, unfused._matmul
+
+    def counted_dot(self, a, b, *rest):
+        work.append(a.data.size * b.data.shape[1])
+        return dot(self, a, b, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", counted_dot)
+    monkeypatch.setattr(unfused, "_matmul", lambda a, b: (work.append(a.numel() * b.shape[1]), matmul(a, b))[1])
+
+    def count(function, frozen=False, **options):
+        hidden, weight, labels = make((N,), H, V)
+        work.clear()
+        function(hidden.requires_grad_(), weight.requires_grad_(not frozen), labels, backend=backend, **options)
+        return sum(work) / (N * H * V)
+
+    return count
+
+
+def two_passes(*args, upstream=1.0, **options):
+    (linear_logprobs(*args, **options).log_probs * upstream).sum().backward()
+
+
+def one_pass(*args, upstream=1.0, **options):
+    linear_token_loss(*args, lambda out, g: out.log_probs * g, torch.ones(N) * upstream, **options)[0].backward()
+
+
+@pytest.mark.parametrize(("step", "full"), [(two_passes, 4), (one_pass, 3)])
+def test_matmuls_of_a_step(matmuls, step, full):
+    assert matmuls(step) == full
+    assert matmuls(step, mask=HALF) == full / 2
+    assert matmuls(step, upstream=HALF) == 1 + (full - 1) / 2
+    assert matmuls(step, frozen=True) == full - 1
+    assert matmuls(step, mask=rand(N) < 0) == 0
+
+
+def test_support_without_entropy_has_no_vocabulary_matmul(matmuls, backend):
+    """The picks of the one scored token cost a 256th of a matmul in padding."""
+    options = {"support_ids": rand_ids((N,), 4, V), "entropy": False, "mask": torch.arange(N) == 0}
+    assert matmuls(two_passes if backend == "fused" else linear_logprobs, **options) < 0.02

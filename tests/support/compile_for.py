@@ -1,0 +1,93 @@
+"""Compiles, without a GPU, the kernels that real calls launch on a given card, and prints what they use as JSON.
+
+    python tests/support/compile_for.py cuda:90 [portable]
+
+The op runs on CPU tensors, with a driver that reports that card and with launches that stop after compiling.
+"""
+
+import json
+import os
+import sys
+from unittest import mock
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import logitless
+from logitless.kernels.matmul import launch, tiles
+from logitless.ops.backends import fused
+
+INSTRUCTIONS = ["wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "cp.async.bulk.tensor", "cp.async.cg"]
+
+
+def calls(n=200):
+    """Between them, these take every branch of every kernel."""
+    labels, ids = torch.zeros(n, dtype=torch.long), torch.zeros(n, 4, dtype=torch.long)
+
+    def head(dtype, h=256):
+        return [torch.zeros(rows, h, dtype=dtype, requires_grad=True) for rows in (n, 1024)]
+
+    out = logitless.linear_logprobs(*head(torch.bfloat16), labels)
+    (out.log_probs + out.entropy).sum().backward()
+    everything = {
+        "bias": torch.zeros(1024),
+        "softcap": 30.0,
+        "logit_scale": 0.5,
+        "logit_dtype": torch.bfloat16,
+    }
+    everything |= {"sum_p_squared": True, "top_k": 4, "score_ids": ids}
+    loss, _ = logitless.linear_token_loss(*head(torch.float16), labels, lambda x: x.entropy, **everything)
+    loss.backward()
+    logitless.linear_logprobs(*head(torch.float32), labels, top_k=1).log_probs.sum().backward()
+    wide = head(torch.bfloat16, 8192)
+    out = logitless.linear_logprobs(*wide, labels, entropy=False, support_ids=ids, logit_dtype=torch.bfloat16)
+    out.log_probs.sum().backward()
+
+
+def compile_all(backend, arch, calls, **tile_changes):
+    """Every distinct kernel that `calls` launches."""
+    target = tiles.Target(backend, arch, 132)
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget(backend, arch, 64 if backend == "hip" else 32)
+    driver.get_current_device.return_value = 0
+    triton.runtime.driver.set_active(driver)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    def tiles_for(*args):
+        chosen = tiles.tiles_for(*args)
+        return chosen._replace(**tile_changes) if chosen.tma else chosen
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(tiles, "unsupported_reason", lambda device: None),
+        mock.patch.object(launch, "target_of", lambda device: target),
+        mock.patch.multiple(fused, target_of=lambda device: target, tiles_for=tiles_for),
+        # No kernel runs, so nothing may be read from what one would have written.
+        mock.patch.object(fused, "check_on_device"),
+        mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
+    ):
+        calls()
+    return list(compiled.values())
+
+
+def describe(kernel):
+    code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "uses": [x for x in INSTRUCTIONS if x in code],
+    }
+
+
+if __name__ == "__main__":
+    backend, arch = sys.argv[1].split(":")
+    changes = {"warp_specialized": False} if "portable" in sys.argv else {}
+    kernels = compile_all(backend, int(arch) if arch.isdigit() else arch, calls, **changes)
+    print(json.dumps([describe(kernel) for kernel in kernels]))
