@@ -1,7 +1,7 @@
 """Time and peak memory of a Megatron training step, stock and without logits.
 
     python -m logitless.bench.megatron_step [--tiny]
-    python tests/support/no_gpu.py bench/megatron_step.py --tiny    # to try it without a GPU
+    python -m tests.support.no_gpu megatron bench/megatron_step.py --tiny    # to try it without a GPU
 
 The model has Qwen3-0.6B's dimensions and Megatron's local layers, in bf16 under DDP. A step is one forward
 and backward of the cross entropy; the optimizer is left out, being the same in every row.
@@ -131,7 +131,7 @@ def require_gpu(parser: argparse.ArgumentParser, script: str) -> None:
     except (AssertionError, RuntimeError):
         parser.error(
             "Megatron needs a GPU, and torch finds none. To try the script without one, run this in a checkout: "
-            f"python tests/support/no_gpu.py bench/{script}.py --tiny"
+            f"python -m tests.support.no_gpu megatron bench/{script}.py --tiny"
         )
 
 

@@ -1,7 +1,7 @@
 """Time and peak memory of verl's logits path: unfused, with verl's fused kernel, and with the adapter.
 
     python -m logitless.bench.verl_step
-    python tests/support/no_gpu.py bench/verl_step.py --tiny    # to try it without a GPU
+    python -m tests.support.no_gpu megatron bench/verl_step.py --tiny    # to try it without a GPU
 
 A step is verl's own `forward_step`, `ppo_loss` with an entropy bonus, and backward. The model is a last
 pipeline stage with no layers, so only the head is left. Peak memory counts the gradients but not the inputs.

@@ -24,7 +24,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from logitless.megatron import _model
-from tests.support import no_gpu
+from tests.support.no_gpu import megatron as no_gpu
 from tests.support.ranks import rank_device
 
 VOCAB, HIDDEN, MAX_LENGTH = 96, 32, 128

@@ -14,14 +14,14 @@ from logitless.bench import megatron_step, verl_step
 pytest.importorskip("megatron.core")
 
 ROOT = Path(__file__).parents[2]
-SHIM = [] if torch.cuda.is_available() else [ROOT / "tests/support/no_gpu.py"]
+SHIM = [] if torch.cuda.is_available() else ["-m", "tests.support.no_gpu", "megatron"]
 
 
 def run(*args):
     # Neither Megatron's compiled helpers nor Triton's interpreter is the subject here, and both are slow.
     env = os.environ | {"TORCHDYNAMO_DISABLE": "1", "TRITON_INTERPRET": "0"}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}  # or each group looks the host's name up
-    done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, *args], cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -20,7 +20,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from tests.support import no_gpu
+from tests.support.no_gpu import gloo
 
 TIMEOUT_S = float(os.environ.get("RANKS_TIMEOUT_S", 300))
 PRELOAD = []  # slow imports that only the ranks need; extend it at collection time
@@ -132,5 +132,5 @@ def _start_process_group(rank, world_size, folder):
         torch.cuda.set_device(0)
         backend = "nccl"
     else:
-        no_gpu.make_gloo_strict()
+        gloo.make_strict()
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world_size)

@@ -1,23 +1,12 @@
-"""The one stand-in for a missing GPU: it points Megatron's CUDA calls at the CPU, and holds gloo to NCCL's rules.
-
-`install()` lasts for the life of the process, so call it in a rank of `run_ranks`, not in pytest's own.
-It does nothing where there is a GPU. `python tests/support/no_gpu.py script.py ...` (or `-m module`) runs under it.
-"""
+"""Points Megatron's CUDA calls at the CPU."""
 
 import contextlib
 import functools
-import runpy
-import sys
 
 import torch
-import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
 _FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint")
-
-# The positional argument that NCCL checks, for each collective of a process group.
-_COLLECTIVES = {"allreduce": 0, "broadcast": 0, "allgather": 1, "_allgather_base": 1, "_reduce_scatter_base": 1}
 
 
 class _Stream:
@@ -54,21 +43,6 @@ def _on_cpu(function):
     return wrapper
 
 
-def _contiguous_only(collective, checked):
-    def wrapper(group, *args, **kwargs):
-        if not all(x.is_contiguous() for x in tree_leaves(args[checked])):
-            raise ValueError("Tensors must be contiguous")
-        return collective(group, *args, **kwargs)
-
-    return wrapper
-
-
-def make_gloo_strict():
-    """gloo takes strided tensors that NCCL refuses, which would hide such a fault until it met a GPU."""
-    for name, checked in _COLLECTIVES.items():
-        setattr(dist.ProcessGroup, name, _contiguous_only(getattr(dist.ProcessGroup, name), checked))
-
-
 @functools.cache
 def install():
     if torch.cuda.is_available():
@@ -101,13 +75,3 @@ def install():
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     torch.Tensor.to, torch.Tensor.type = to, type_
-
-
-if __name__ == "__main__":
-    install()
-    del sys.argv[0]
-    if sys.argv[0] == "-m":
-        del sys.argv[0]
-        runpy.run_module(sys.argv[0], run_name="__main__")
-    else:
-        runpy.run_path(sys.argv[0], run_name="__main__")
