@@ -17,20 +17,20 @@ from typing import Any
 
 import torch
 
-from ._cases import CASES, CPU_SHAPE, SHAPES, parse_shape
-from ._measure import MIB
-from ._peers import PEERS
-from ._place import Place
-from ._plan import STUDIES, plan
-from ._plot import plot
+from ._cases import CASES, STUDIES
+from ._measure.peers import PEERS
+from ._measure.place import Place
+from ._measure.plan import plan
+from ._measure.session import Session, Settings
+from ._measure.timing import MIB
+from ._report.plot import plot
+from ._report.tables import render
 from ._results import OURS, PeerInfo, Run, load, save
-from ._session import Session, Settings
-from ._table import render
+from ._shapes import CPU_SHAPE, SHAPES, parse_shape
 
-_CASE_SETS = {
-    "all": [*CASES, *STUDIES],
-    "targets": [name for name, case in CASES.items() if not case.option],
-    "options": [name for name, case in CASES.items() if case.option],
+_CASE_SETS = {"all": [*CASES, *STUDIES]} | {
+    group: [name for name, case in CASES.items() if case.group == group]
+    for group in dict.fromkeys(case.group for case in CASES.values())
 }
 _CONTENDER_SETS = {"all": [OURS, *PEERS], "peers": list(PEERS)}
 

@@ -1,83 +1,183 @@
-"""What is measured: the shapes of real heads, and the cases run on them."""
+"""The cases: what each runs, what it is compared with, and its targets. No other file tests a case's name."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-K = 64  # ids a token, in the cases that take or return a list
+import torch
+from torch import Tensor
+
+from ._shapes import SHAPES, Shape
+
+K = 64  # ids per token, in the cases that take or return a list of them
 
 
 @dataclass(frozen=True)
-class Shape:
-    name: str
-    tokens: int
-    hidden: int
-    vocab: int  # rows on this rank
-    model: str = ""
+class Draws:
+    """Random per-token values, from which a case picks the options of its call."""
 
-    def with_tokens(self, tokens: int) -> Shape:
-        return replace(self, tokens=tokens)
+    half: Tensor  # [N] bool, True for a random half of the tokens
+    ids: Tensor  # [N, K], distinct within a row
+    temperature: Tensor  # [N]
 
 
-SHAPES = (
-    Shape("A", 16384, 4096, 151936, "qwen3-8b"),
-    Shape("B", 4096, 4096, 124160, "qwen3.5-397b-tp2"),
-    Shape("C", 16384, 1024, 151936, "qwen3-0.6b"),
-    Shape("D", 16384, 7168, 16160, "deepseek-v3-tp8"),
-    Shape("E", 8192, 2880, 201088, "gpt-oss"),
-)
-CPU_SHAPE = Shape("cpu", 256, 128, 4096)
+@dataclass(frozen=True)
+class Targets:
+    """The highest figures that logitless may show. None, or a shape that is left out, is not judged."""
 
-
-def parse_shape(text: str) -> Shape:
-    for shape in SHAPES:
-        if text.lower() in (shape.name.lower(), shape.model):
-            return shape
-    sizes = text.lower().split("x")
-    if len(sizes) == 3 and all(size.isdecimal() and int(size) > 0 for size in sizes):
-        tokens, hidden, vocab = map(int, sizes)
-        return Shape(text, tokens, hidden, vocab)
-    known = ", ".join(f"{shape.name} ({shape.model})" for shape in SHAPES)
-    raise ValueError(f"--shapes got {text!r}; give NxHxV, as in 4096x2048x32000, or one of {known}")
+    ratio: Mapping[str, float] = field(default_factory=dict)  # by the shape's name
+    output_error: float | None = 2e-4
+    gradient_error: float | None = 3e-3
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     title: str
+    group: str  # the word that selects it, with its kin, in --cases
+    targets: Targets
+
+    # What runs
+    options: Callable[[Draws], dict[str, Any]] = lambda draws: {}  # keywords of the op
     backward: bool = False
-    option: bool = False  # one option of the op, reported as a cost over the plain forward
+    one_pass: bool = False  # through linear_token_loss
+    frozen_weight: bool = False
+    half_scored: bool = False  # a mask leaves half the tokens unscored
+    half_zero_grad: bool = False  # half the tokens have an upstream gradient of 0
+    whole_vocabulary: bool = True  # otherwise only the label's row and those of K ids are needed
+
+    # What it is compared with
+    over: str | None = None  # the case of logitless that its ratio is over, in place of the floor; no peer runs it
+    same_as: str | None = None  # the case that gives the same results; the peers run that one
+
+    @property
+    def floor(self) -> str:
+        """The case whose bare matmuls are this one's floor."""
+        return "step" if self.backward else "forward"
+
+    @property
+    def peer_case(self) -> str:
+        return self.same_as or self.name
+
+    @property
+    def recomputes_logits(self) -> bool:
+        """Whether logitless spends a further matmul to save the memory of the logits."""
+        return self.backward and not self.one_pass
 
     def scored(self, shape: Shape) -> int:
-        return half(shape.tokens) if self.name == "masked" else shape.tokens
+        return half(shape.tokens) if self.half_scored else shape.tokens
 
     def flops(self, shape: Shape) -> int:
         """The work that the result needs: skipped tokens and recomputed logits do not count."""
-        rows = min(K, shape.vocab) + 1 if self.name == "support-ids" else shape.vocab
-        with_gradient = half(shape.tokens) if self.name == "zero-grad" else self.scored(shape)
-        gradients = 0 if not self.backward else 1 if self.name == "frozen" else 2
-        return 2 * shape.hidden * rows * (self.scored(shape) + gradients * with_gradient)
+        vocab_rows = shape.vocab if self.whole_vocabulary else min(K, shape.vocab) + 1
+        with_gradient = half(shape.tokens) if self.half_zero_grad else self.scored(shape)
+        gradients = 0 if not self.backward else 1 if self.frozen_weight else 2
+        return 2 * shape.hidden * vocab_rows * (self.scored(shape) + gradients * with_gradient)
 
 
 def half(tokens: int) -> int:
     return (tokens + 1) // 2
 
 
-CASES = {
-    case.name: case
-    for case in (
-        Case("forward", "Forward"),
-        Case("step", "Forward + backward", backward=True),
-        Case("one-pass", "One-pass loss", backward=True),
-        Case("masked", "Forward + backward, half the tokens unscored", backward=True),
-        Case("zero-grad", "Forward + backward, half with zero upstream gradient", backward=True),
-        Case("frozen", "Forward + backward, frozen weight", backward=True),
-        Case("temperature", "Per-token temperature", option=True),
-        Case("sum-p-squared", "sum_p_squared", option=True),
-        Case("score-ids", f"score_ids, K={K}", option=True),
-        Case("top-1", "top_k=1", option=True),
-        Case("top-64", f"top_k={K}", option=True),
-        Case("support-ids", f"support_ids, K={K}, entropy off", option=True),
-        Case("logit-dtype", "logit_dtype=torch.bfloat16", option=True),
+def _everywhere(ratio: float, **exceptions: float) -> dict[str, float]:
+    return {shape.name: ratio for shape in SHAPES} | exceptions
+
+
+_CORE = (
+    Case("forward", "Forward", "targets", Targets(_everywhere(1.00, C=1.03, D=1.03))),
+    Case("step", "Forward + backward", "targets", Targets(_everywhere(1.36, C=1.42)), backward=True),
+    Case(
+        "one-pass",
+        "One-pass loss",
+        "targets",
+        Targets(_everywhere(1.05, C=1.15), gradient_error=4e-3),
+        backward=True,
+        one_pass=True,
+        same_as="step",
+    ),
+    Case(
+        "masked",
+        "Forward + backward, half the tokens unscored",
+        "targets",
+        Targets(_everywhere(0.72, C=0.76)),
+        backward=True,
+        half_scored=True,
+    ),
+    Case(
+        "zero-grad",
+        "Forward + backward, half with zero upstream gradient",
+        "targets",
+        Targets(_everywhere(0.88, C=0.92)),
+        backward=True,
+        half_zero_grad=True,
+    ),
+    Case(
+        "frozen",
+        "Forward + backward, frozen weight",
+        "targets",
+        Targets(_everywhere(1.03, C=1.10)),
+        backward=True,
+        frozen_weight=True,
+    ),
+)
+
+
+def _option(
+    name: str, title: str, targets: Targets, options: Callable[[Draws], dict[str, Any]], **properties: Any
+) -> Case:
+    """One option of the op, reported as a cost over the plain forward."""
+    return Case(name, title, "options", targets, options, over="forward", **properties)
+
+
+_OPTIONS = (
+    _option("temperature", "Per-token temperature", Targets({"A": 1.01}), lambda d: {"temperature": d.temperature}),
+    _option("sum-p-squared", "sum_p_squared", Targets({"A": 1.03}), lambda d: {"sum_p_squared": True}),
+    _option("score-ids", f"score_ids, K={K}", Targets({"A": 1.08}), lambda d: {"score_ids": d.ids}),
+    _option("top-1", "top_k=1", Targets({"A": 1.05}), lambda d: {"top_k": 1}),
+    _option("top-64", f"top_k={K}", Targets({"A": 1.35}), lambda d: {"top_k": d.ids.shape[1]}),
+    _option(
+        "support-ids",
+        f"support_ids, K={K}, entropy off",
+        Targets({"A": 0.25}),  # low enough to show that no vocabulary matmul ran
+        lambda d: {"support_ids": d.ids, "entropy": False},
+        whole_vocabulary=False,
+    ),
+    _option(
+        "logit-dtype",
+        "logit_dtype=torch.bfloat16",
+        Targets({"A": 1.03}, output_error=None),  # its error is the rounding that was asked for
+        lambda d: {"logit_dtype": torch.bfloat16},
+    ),
+)
+
+CASES = {case.name: case for case in (*_CORE, *_OPTIONS)}
+
+
+@dataclass(frozen=True)
+class Study:
+    """Some of the cases again, at the first shape's head with other numbers of tokens."""
+
+    name: str
+    cases: tuple[str, ...]
+    tokens: Callable[[int], list[int]]  # from the shape's own number
+    rounds: int | None = None  # in place of --rounds; 0 measures only memory and errors
+    ratio_targets: Mapping[str, float] = field(default_factory=dict)  # by the shape's name
+    plotted: bool = False  # drawn beside the peers that have entropy, and left out of the table of verdicts
+
+
+MAIN = "main"  # the `study` of a cell that is at the shape's own number of tokens
+STUDIES = {
+    study.name: study
+    for study in (
+        Study(
+            "small",
+            ("forward",),
+            lambda n: [tokens for tokens in (16, 32, 64, 128, 256) if tokens < n],
+            ratio_targets={"A": 1.15},
+        ),
+        Study("memory", ("forward", "step", "one-pass"), lambda n: [10 * n], rounds=0),
+        Study("sweep", ("step", "one-pass"), lambda n: [n // 16, n // 4, 2 * n, n], rounds=1, plotted=True),
     )
 }

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ._cases import Shape
+from ._shapes import Shape
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
@@ -23,7 +23,7 @@ class Failure:
 
 @dataclass
 class Cell:
-    study: str  # "main", "small", "memory" or "sweep"
+    study: str  # "main", or the name of a Study
     shape: Shape
     case: str
     contender: str

@@ -9,11 +9,12 @@ from torch import Tensor
 
 import logitless
 
-from ._batch import Batch, make_batch
-from ._cases import CASES, Shape
-from ._measure import MIB, burst, peak_bytes
-from ._place import Place
-from ._reference import Reference, errors
+from ._cases import CASES
+from ._measure.batch import Batch, make_batch
+from ._measure.place import Place
+from ._measure.reference import Reference, errors
+from ._measure.timing import MIB, burst, peak_bytes
+from ._shapes import Shape
 
 GPU_SHAPE = Shape("demo", 4096, 1024, 151936)  # Qwen3-0.6B's head
 CPU_SHAPE = Shape("demo", 1024, 64, 32768)

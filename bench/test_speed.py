@@ -7,15 +7,16 @@ from typing import Any
 import pytest
 import torch
 
-from logitless.bench._batch import make_batch
-from logitless.bench._calls import make_call, obstacle
-from logitless.bench._cases import CASES, CPU_SHAPE, SHAPES
-from logitless.bench._measure import MIB, burst, peak_bytes
-from logitless.bench._peers import PEERS
-from logitless.bench._place import Place
-from logitless.bench._plan import plan
+from logitless.bench._cases import CASES, MAIN
+from logitless.bench._measure.batch import make_batch
+from logitless.bench._measure.calls import make_call, obstacle
+from logitless.bench._measure.peers import PEERS
+from logitless.bench._measure.place import Place
+from logitless.bench._measure.plan import plan
+from logitless.bench._measure.runner import attempt
+from logitless.bench._measure.timing import MIB, burst, peak_bytes
 from logitless.bench._results import OURS, Cell, Failure
-from logitless.bench._runner import attempt
+from logitless.bench._shapes import CPU_SHAPE, SHAPES
 
 pytest.importorskip("pytest_benchmark")
 
@@ -28,7 +29,7 @@ def _cells() -> dict[str, Cell]:
 
 
 def _group(cell: Cell) -> str:
-    return f"{cell.shape.name}-{cell.case}" + (f"-{cell.shape.tokens}" if cell.study == "small" else "")
+    return f"{cell.shape.name}-{cell.case}" + (f"-{cell.shape.tokens}" if cell.study != MAIN else "")
 
 
 CELLS = _cells()

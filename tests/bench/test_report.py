@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from logitless.bench import _targets as targets
 from logitless.bench.__main__ import main
-from logitless.bench._cases import SHAPES
-from logitless.bench._plot import curves
+from logitless.bench._report import verdicts
+from logitless.bench._report.plot import curves
+from logitless.bench._report.tables import render
 from logitless.bench._results import Cell, PeerInfo, Run, load, save
-from logitless.bench._table import render
+from logitless.bench._shapes import SHAPES
 
 SAMPLE = Path(__file__).parent / "data" / "bench_v1.json"  # a real CPU run; never regenerate it
 A, _, C, _, _ = SHAPES
@@ -83,7 +83,7 @@ def test_speed_is_judged_by_shape_and_an_option_over_the_plain_forward():
         cell("forward", 110, shape=A.with_tokens(16), study="small"),
     ]
     run = gpu_run(*cells)
-    assert [targets.speed(run, each).met for each in cells] == [False, True, True, False, True]
+    assert [verdicts.speed(run, each).met for each in cells] == [False, True, True, False, True]
     table = render(run)
     assert "1.020 > 1.00 **missed**" in table and "1.020 ≤ 1.03 met" in table
     assert "Targets: 3 met, 2 missed." in table
@@ -97,12 +97,12 @@ def test_nothing_is_judged_off_one_gpu(hardware):
 
 @pytest.mark.parametrize(("case", "mib"), [("forward", 64 + 128), ("step", 320 + 384), ("one-pass", 4038)])
 def test_memory_bounds_at_a(case, mib):
-    assert targets.memory(gpu_run(), cell(case, 100)).limit == mib
+    assert verdicts.memory(gpu_run(), cell(case, 100)).limit == mib
 
 
 def test_a_result_that_is_not_finite_misses_the_error_target():
     broken = cell("step", 100, errors={"log_probs": 1e-6, "d_hidden": 1e-3, "d_weight": None})
-    assert [targets.error(gpu_run(), broken, gradients=which).met for which in (False, True)] == [True, False]
+    assert [verdicts.error(gpu_run(), broken, gradients=which).met for which in (False, True)] == [True, False]
     assert "not finite" in render(gpu_run(broken))
 
 
@@ -111,7 +111,7 @@ def test_only_peers_of_like_work_are_rivals():
     peers = [cell("step", ms, name) for name, ms in (("torch.compile", 118), ("liger", 145), ("cut-cross-entropy", 90))]
     run = gpu_run(step, one_pass, *peers)
     assert "liger 1.450 met" in render(run) and "torch.compile 1.180 **missed**" in render(run)
-    assert targets.best_rival(run, step).contender == "liger"
+    assert verdicts.best_rival(run, step).contender == "liger"
 
 
 def test_rates_come_from_the_median_round():

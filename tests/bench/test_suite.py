@@ -12,13 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from logitless.bench import _calls, _measure, _peers, demo
+from logitless.bench import demo
 from logitless.bench.__main__ import main
-from logitless.bench._cases import CASES, SHAPES, Shape
-from logitless.bench._place import Place
-from logitless.bench._plan import plan
+from logitless.bench._cases import CASES
+from logitless.bench._measure import calls, peers, timing
+from logitless.bench._measure.place import Place
+from logitless.bench._measure.plan import plan
+from logitless.bench._measure.runner import Check, Isolated
 from logitless.bench._results import Failure, load
-from logitless.bench._runner import Check, Isolated
+from logitless.bench._shapes import SHAPES, Shape
 
 CPU = Place(torch.device("cpu"))
 TINY = Shape("32x16x96", 32, 16, 96)
@@ -84,11 +86,11 @@ def test_torchrun_measures_the_vocab_parallel_op(tmp_path):
 
 def test_a_peer_is_checked_against_the_work_that_it_does(tmp_path, monkeypatch):
     def peer(score, **fields):
-        return replace(_peers.PEERS["torch"], load=lambda place: score, **fields)
+        return replace(peers.PEERS["torch"], load=lambda place: score, **fields)
 
-    monkeypatch.setattr(_calls, "_load", _calls._load.__wrapped__)
-    monkeypatch.setitem(_peers.PEERS, "trl", peer(lambda *x: (_peers.plain(*x)[0], None), entropy=False))
-    monkeypatch.setitem(_peers.PEERS, "liger", peer(lambda *x: tuple(-y for y in _peers.plain(*x))))
+    monkeypatch.setattr(calls, "_load", calls._load.__wrapped__)
+    monkeypatch.setitem(peers.PEERS, "trl", peer(lambda *x: (peers.plain(*x)[0], None), entropy=False))
+    monkeypatch.setitem(peers.PEERS, "liger", peer(lambda *x: tuple(-y for y in peers.plain(*x))))
     _, run = bench(tmp_path, "--cases", "step,masked", "--contenders", "torch,trl,liger", "--rounds", "2")
     for case in ("step", "masked"):
         right, no_entropy, wrong = (run.find(TINY, case, name) for name in ("torch", "trl", "liger"))
@@ -100,15 +102,15 @@ def test_a_peer_is_checked_against_the_work_that_it_does(tmp_path, monkeypatch):
 
 def install_peer(monkeypatch, error, after=0):
     """Make "trl" a peer that raises once it has been called `after` times."""
-    calls = iter(range(after))
+    allowed = iter(range(after))
 
     def score(*inputs):
-        if next(calls, None) is None:
+        if next(allowed, None) is None:
             raise error
-        return _peers.plain(*inputs)
+        return peers.plain(*inputs)
 
-    monkeypatch.setattr(_calls, "_load", _calls._load.__wrapped__)
-    monkeypatch.setitem(_peers.PEERS, "trl", replace(_peers.PEERS["torch"], load=lambda place: score))
+    monkeypatch.setattr(calls, "_load", calls._load.__wrapped__)
+    monkeypatch.setitem(peers.PEERS, "trl", replace(peers.PEERS["torch"], load=lambda place: score))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,7 @@ def test_a_failing_peer_is_a_labelled_cell(tmp_path, monkeypatch, capsys, error,
 
 
 def test_a_peer_that_is_not_installed_is_named(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(_peers.PEERS, "trl", replace(_peers.PEERS["trl"], packages={"no_such": "no-such"}))
+    monkeypatch.setitem(peers.PEERS, "trl", replace(peers.PEERS["trl"], packages={"no_such": "no-such"}))
     bench(tmp_path, "--cases", "forward", "--contenders", "trl")
     assert "missing (no-such is not installed)" in capsys.readouterr().out
 
@@ -182,7 +184,7 @@ def test_a_burst_times_only_its_second_half(monkeypatch):
         now[0] += 0.005 if now[0] < 0.1 else 0.01
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    assert _measure.burst(call, 0.2, CPU) == pytest.approx(10)
+    assert timing.burst(call, 0.2, CPU) == pytest.approx(10)
     assert 0.35 < now[0] < 0.55
 
 
@@ -192,7 +194,7 @@ def test_peak_memory_is_the_most_held_at_once(device):
             torch.ones(2**20, device=device).add(1)  # 8 MiB, then released
         return torch.ones(2**18, device=device)
 
-    assert _measure.peak_bytes(call, Place(device))[1] == pytest.approx(8 * 2**20, abs=1024)
+    assert timing.peak_bytes(call, Place(device))[1] == pytest.approx(8 * 2**20, abs=1024)
 
 
 def test_flops_count_only_the_work_that_is_needed():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from logitless.bench import megatron_step, verl_step
+from logitless.bench.trainers import megatron_step, verl_step
 
 pytest.importorskip("megatron.core")
 

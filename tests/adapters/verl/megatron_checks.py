@@ -246,7 +246,7 @@ def refuses_a_step_that_bypasses_the_seam():
 def benchmark_paths_agree():
     """verl's kernel needs a GPU, so its fused forward calls `linear_cross_entropy` here."""
     from logitless.adapters.verl import linear_cross_entropy
-    from logitless.bench import verl_step
+    from logitless.bench.trainers import verl_step
 
     model, hidden = verl_step.build_model(*verl_step.TINY, megatron_models.rank_device())
     with mock.patch.object(model_forward_fused, "linear_cross_entropy", wraps=linear_cross_entropy) as kernel:

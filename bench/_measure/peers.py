@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._place import Place
+from .place import Place
 
 Scores = tuple[Tensor, Tensor | None]  # log-probs, and entropy if the peer has it
 Score = Callable[[Tensor, Tensor, Tensor], Scores]  # of hidden, weight and labels

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from ._place import Place
+from .place import Place
 
 T = TypeVar("T")
 MIB = 2**20

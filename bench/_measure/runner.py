@@ -16,12 +16,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._batch import make_batch
-from ._calls import make_call
-from ._cases import CASES, Shape
-from ._measure import MIB, burst, peak_bytes
-from ._place import Place
-from ._results import Failure
+from .._cases import CASES
+from .._results import Failure
+from .._shapes import Shape
+from .batch import make_batch
+from .calls import make_call
+from .place import Place
+from .timing import MIB, burst, peak_bytes
 
 T = TypeVar("T")
 _LIVES = 3  # crashes after which a contender is not started again

@@ -37,6 +37,10 @@ class Place:
         return self.device.type == "cuda"
 
     @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else "CPU"
+
+    @property
     def group(self) -> dist.ProcessGroup | None:
         return dist.group.WORLD if self.ranks > 1 else None
 

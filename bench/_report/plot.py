@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ._results import FLOOR, OURS, Cell, Run
-from ._table import label
+from .._cases import STUDIES
+from .._results import FLOOR, OURS, Cell, Run
+from .tables import label
 
 
 def curves(run: Run) -> dict[tuple[str, str], list[Cell]]:
     """The timed cells at the swept head by (case, contender), in order of tokens."""
-    swept = [cell for cell in run.cells if cell.study == "sweep"]
+    swept = [cell for cell in run.cells if cell.study in STUDIES and STUDIES[cell.study].plotted]
     found = {}
     for case, contender in dict.fromkeys((cell.case, cell.contender) for cell in swept):
         by_tokens: dict[int, Cell] = {}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from . import _targets as targets
-from ._cases import CASES, Shape
-from ._results import FLOOR, OURS, Cell, Run
-from ._targets import Verdict
+from .._cases import CASES, MAIN, STUDIES
+from .._results import FLOOR, OURS, Cell, Run
+from .._shapes import Shape
+from . import verdicts
+from .markdown import table
+from .verdicts import Verdict
 
 
 def render(run: Run, *, brief: bool = False) -> str:
@@ -23,7 +25,7 @@ def _header(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     shapes = "; ".join(
         f"{shape.name} = {shape.tokens} × {shape.hidden} × {shape.vocab}" + (f" ({shape.model})" if shape.model else "")
-        for shape in _shapes(cell for cell in run.cells if cell.study == "main")
+        for shape in _shapes(cell for cell in run.cells if cell.study == MAIN)
     )
     lines = [
         f"- Command: `{run.command}`",
@@ -36,26 +38,26 @@ def _header(run: Run) -> str:
         lines.append(f"- Shapes, N × H × V: {shapes}")
     if hardware["device"] != "cuda":
         lines.append("- **No GPU was used**: these figures say nothing about the kernels.")
-    if not targets.judged(run):
+    if not verdicts.judged(run):
         lines.append("- The targets are for one GPU, so none is judged here.")
     return "\n".join(lines)
 
 
 def _ours(run: Run) -> list[str]:
-    cells = [cell for cell in run.cells if cell.contender == OURS and cell.study != "sweep"]
+    studies, cases = [MAIN, *(name for name, study in STUDIES.items() if not study.plotted)], list(CASES)
+    cells = [cell for cell in run.cells if cell.contender == OURS and cell.study in studies]
     if not cells:
         return []
-    studies, cases = ["main", "small", "memory"], list(CASES)
     cells.sort(key=lambda cell: (studies.index(cell.study), cases.index(cell.case)))
     rows, outcomes = [], []
     for cell in cells:
         if cell.status != "ok":
             rows.append([cell.case, _where(cell), f"**{cell.status}**", "", "", "", "", ""])
             continue
-        speed, memory = targets.speed(run, cell), targets.memory(run, cell)
-        outputs, gradients = (targets.error(run, cell, gradients=which) for which in (False, True))
-        rival = targets.best_rival(run, cell)
-        lead = Verdict(cell.ratio, rival.ratio if rival and targets.judged(run) else None)
+        speed, memory = verdicts.speed(run, cell), verdicts.memory(run, cell)
+        outputs, gradients = (verdicts.error(run, cell, gradients=which) for which in (False, True))
+        rival = verdicts.best_rival(run, cell)
+        lead = Verdict(cell.ratio, rival.ratio if rival and verdicts.judged(run) else None)
         outcomes += [verdict.met for verdict in (speed, memory, outputs, gradients, lead)]
         rows.append(
             [
@@ -74,22 +76,22 @@ def _ours(run: Run) -> list[str]:
         "An option's ratio is over the plain forward. Extra memory is that beyond inputs, outputs and "
         "gradients. Errors are against fp64: absolute for outputs, in relative norm for gradients."
     )
-    if targets.judged(run):
+    if verdicts.judged(run):
         lost = sum(cell.status != "ok" for cell in cells)
         legend += f"\n\nTargets: {outcomes.count(True)} met, {outcomes.count(False)} missed"
         legend += f"; {lost} cell(s) have no result." if lost else "."
-    return ["### logitless", _table(head, rows), legend]
+    return ["### logitless", table(head, rows), legend]
 
 
 def _comparisons(run: Run) -> list[str]:
     sections = []
-    main = [cell for cell in run.cells if cell.study == "main"]
+    main = [cell for cell in run.cells if cell.study == MAIN]
     for case in CASES.values():
         theirs = [cell for cell in main if cell.case == case.name and cell.contender in run.peers]
         if not any(cell.status == "ok" for cell in theirs):
             continue
         shapes = _shapes(theirs)
-        entries = [(case.name, OURS), *[("one-pass", OURS)] * (case.name == "step")]
+        entries = [(ours.name, OURS) for ours in CASES.values() if ours.peer_case == case.name]
         rows = []
         for name, contender in entries + [(case.name, peer) for peer in run.peers]:
             cells = [run.find(shape, name, contender) for shape in shapes]
@@ -97,7 +99,7 @@ def _comparisons(run: Run) -> list[str]:
                 peak = _number(cells[0].peak_mib if cells[0] else None, ".0f")
                 rows.append([label(run, name, contender), *map(_ratio, cells), peak])
         head = ["Ratio to the floor", *(shape.name for shape in shapes), f"Peak MiB at {shapes[0].name}"]
-        sections += [f"### {case.title}", _table(head, rows)]
+        sections += [f"### {case.title}", table(head, rows)]
     return sections
 
 
@@ -120,7 +122,7 @@ def _every_cell(run: Run) -> str:
     head += ["Log-prob error", "Entropy error", "dH error", "dW error"]
     rows = []
     for cell in run.cells:
-        row = [_where(cell), cell.case, label(run, "", cell.contender)]
+        row = [_where(cell), cell.case, _peer_label(run, cell.contender)]
         if cell.status != "ok":
             rows.append([*row, cell.status, *[""] * 8])
             continue
@@ -132,12 +134,14 @@ def _every_cell(run: Run) -> str:
         for name in ("log_probs", "entropy", "d_hidden", "d_weight"):
             row.append((_number(cell.errors[name], ".1e") or "not finite") if name in cell.errors else "")
         rows.append(row)
-    return _table(head, rows)
+    return table(head, rows)
 
 
 def label(run: Run, case: str, contender: str) -> str:
-    if case == "one-pass":
-        return f"{contender}, one pass"
+    return f"{contender}, one pass" if CASES[case].one_pass else _peer_label(run, contender)
+
+
+def _peer_label(run: Run, contender: str) -> str:
     less_work = contender in run.peers and not run.peers[contender].entropy
     return f"{contender} (no entropy)" if less_work else contender
 
@@ -147,7 +151,7 @@ def _shapes(cells: Iterable[Cell]) -> list[Shape]:
 
 
 def _where(cell: Cell) -> str:
-    return cell.shape.name if cell.study == "main" else f"{cell.shape.name}, N={cell.shape.tokens}"
+    return cell.shape.name if cell.study == MAIN else f"{cell.shape.name}, N={cell.shape.tokens}"
 
 
 def _ratio(cell: Cell | None) -> str:
@@ -171,11 +175,3 @@ def _against(verdict: Verdict, spec: str, limit_spec: str) -> str:
 
 def _marked(text: str, verdict: Verdict) -> str:
     return text + {None: "", True: " met", False: " **missed**"}[verdict.met]
-
-
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
-    lines = [head, ["-" * width for width in widths], *rows]
-    return "\n".join(
-        "| " + " | ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)) + " |" for line in lines
-    )

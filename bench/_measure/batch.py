@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._cases import Case, K, Shape, half
-from ._place import Place
+from .._cases import Case, Draws, K, half
+from .._shapes import Shape
+from .place import Place
 
 LOGIT_STD = 3.0
 SAMPLED_TOKENS = 256
@@ -51,22 +52,15 @@ def make_batch(shape: Shape, case: Case, place: Place) -> Batch:
     k = min(K, shape.vocab)
     first_ids = empty(tokens, 1, dtype=torch.int64).random_(vocab, generator=rng)
     ids = (first_ids + torch.arange(k, device=device) * (vocab // k)) % vocab  # distinct in a row
-    options: dict[str, dict[str, Any]] = {
-        "masked": {"mask": kept},
-        "temperature": {"temperature": empty(tokens).uniform_(0.7, 1.3, generator=rng)},
-        "sum-p-squared": {"sum_p_squared": True},
-        "score-ids": {"score_ids": ids},
-        "top-1": {"top_k": 1},
-        "top-64": {"top_k": k},
-        "support-ids": {"support_ids": ids, "entropy": False},
-        "logit-dtype": {"logit_dtype": torch.bfloat16},
-    }
-    if case.name == "zero-grad":
+    options = case.options(Draws(kept, ids, temperature=empty(tokens).uniform_(0.7, 1.3, generator=rng)))
+    if case.half_scored:
+        options["mask"] = kept
+    if case.half_zero_grad:
         upstream = upstream[0] * kept, upstream[1] * kept
 
     rng.manual_seed(1 + place.rank)
     weight = empty(shape.vocab, shape.hidden, dtype=torch.bfloat16)
     weight.normal_(std=LOGIT_STD / shape.hidden**0.5, generator=rng)
     hidden.requires_grad_(case.backward)
-    weight.requires_grad_(case.backward and case.name != "frozen")
-    return Batch(hidden, weight, labels, upstream, options.get(case.name, {}))
+    weight.requires_grad_(case.backward and not case.frozen_weight)
+    return Batch(hidden, weight, labels, upstream, options)

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ._batch import make_batch
-from ._calls import obstacle
-from ._cases import CASES
-from ._peers import PEERS
-from ._place import Place
-from ._plan import Heat
-from ._reference import Reference, errors
-from ._results import FLOOR, Cell, Failure
-from ._runner import Isolated, Runner, attempt
+from .._cases import CASES
+from .._results import FLOOR, Cell, Failure
+from .batch import make_batch
+from .calls import obstacle
+from .peers import PEERS
+from .place import Place
+from .plan import Heat
+from .reference import Reference, errors
+from .runner import Isolated, Runner, attempt
 
 Answers = dict[tuple[str, bool], dict[str, Tensor]]  # by case, and whether entropy has a gradient
 _TRIES_FOR_ROOM = 4
@@ -162,8 +162,9 @@ class Session:
 
 def _home(cell: Cell) -> str:
     """The name of the runner that takes this cell."""
-    if CASES[cell.case].option:
-        return f"{cell.contender} (options)"
+    case = CASES[cell.case]
+    if case.over:  # each of these compiles kernels of its own, which a second process does meanwhile
+        return f"{cell.contender} ({case.group})"
     parts = {"shape": cell.shape.name, "study": cell.study}
     part = parts.get(PEERS[cell.contender].process_per) if cell.contender in PEERS else None
     return f"{cell.contender} ({part})" if part else cell.contender
@@ -175,4 +176,4 @@ def _pending(cells: list[Cell]) -> list[Cell]:
 
 def _question(cell: Cell) -> tuple[str, bool]:
     peer = PEERS.get(cell.contender)
-    return "step" if cell.case == "one-pass" else cell.case, peer is None or peer.entropy
+    return CASES[cell.case].peer_case, peer is None or peer.entropy

@@ -11,11 +11,11 @@ from torch import Tensor
 
 import logitless
 
-from ._batch import Batch
-from ._cases import Case
-from ._peers import PEERS, Score
-from ._place import Place
-from ._results import FLOOR, OURS, Failure
+from .._cases import Case
+from .._results import FLOOR, OURS, Failure
+from .batch import Batch
+from .peers import PEERS, Score
+from .place import Place
 
 Results = dict[str, Tensor]
 Call = Callable[[], Results]
@@ -40,7 +40,7 @@ def make_call(contender: str, case: Case, batch: Batch, place: Place) -> Call:
     if contender == FLOOR:
         return functools.partial(_floor, case, batch)
     if contender == OURS:
-        return functools.partial(_one_pass if case.name == "one-pass" else _two_pass, batch, place)
+        return functools.partial(_one_pass if case.one_pass else _two_pass, batch, place)
     return functools.partial(_peer, contender, batch, place)
 
 

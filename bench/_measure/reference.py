@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._batch import Batch
-from ._place import Place
+from .batch import Batch
+from .place import Place
 
 _CHUNK = 512  # tokens whose fp64 logits live at once
 
