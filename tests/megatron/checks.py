@@ -161,6 +161,8 @@ def schedule_step(chunks, mode, fused, batches):
 
 
 def build_chunks(build=models.build_gpt, ddp=None, prepare=None, **config):
+    """This rank's chunks under DDP, with gradient_accumulation_fusion unless it is turned off, as in Megatron-LM."""
+    config.setdefault("gradient_accumulation_fusion", True)
     virtual = mpu.get_virtual_pipeline_model_parallel_world_size()
     chunks = [build(vp_stage=stage, **config) for stage in (range(virtual) if virtual else [None])]
     for chunk in chunks:

@@ -34,6 +34,7 @@ CASES = {
     "padded": ({}, {}),
     "packed": ({}, {"packed": True}),
     "tied": ({}, {"tied": True}),
+    "tied, no accumulation fusion": ({}, {"tied": True, "gradient_accumulation_fusion": False}),
     "frozen head": ({}, {"prepare": freeze_head}),
     "mup": ({"interpret": True}, MUP),
     "bf16 tied": ({}, {"tied": True, **BF16}),

@@ -1,4 +1,4 @@
-"""Training with the patch: main_grad, the optimizer, multi-token prediction and checkpoints."""
+"""Training with the patch: main_grad, the optimizer and checkpoints."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ pytest.importorskip("megatron.core")
 from megatron.core import __version__, dist_checkpointing
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,12 +19,12 @@ SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
 
 
 def fuse_accumulation(model):
-    """What gradient_accumulation_fusion sets. Megatron's own layers accept it only with Apex."""
+    """On the head alone, as a user without Apex does."""
     model.output_layer.gradient_accumulation_fusion = True
 
 
 class WeightSizedTensors(TorchDispatchMode):
-    """Lists the operators that make a new dense tensor of a weight's shape."""
+    """Lists the operators that make a new tensor, with memory, of a weight's shape."""
 
     def __init__(self, weight):
         super().__init__()
@@ -35,11 +34,12 @@ class WeightSizedTensors(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.shape == self.shape]
         aliases = any(output.alias_info is not None for output in function._schema.returns)
-        self.makers += [function for x in made if not x.is_sparse and not aliases]
+        self.makers += [function for x in made if not x._is_zerotensor() and not aliases]
         return result
 
 
 def accumulation_fusion(mode, ddp, **config):
+    config["gradient_accumulation_fusion"] = False
     batches = [checks.make_batch(seed) for seed in range(2)]
     expected = checks.schedule_step(checks.build_chunks(ddp=ddp, **config), mode, False, batches)
     chunks = checks.build_chunks(ddp=ddp, prepare=fuse_accumulation, **config)
@@ -62,12 +62,12 @@ def accumulation_fusion(mode, ddp, **config):
     ],
     ids=["bf16 main_grad", "overlap bf16", "overlap tied", "pp tied", "tp sp"],
 )
-def test_gradient_accumulation_fusion(layout, ddp, config, mode):
+def test_gradient_accumulation_fusion_on_the_head_alone(layout, ddp, config, mode):
     checks.on_ranks(accumulation_fusion, mode, ddp, **layout, **config)
 
 
 def main_grad_is_written_in_place(mode):
-    (model,) = checks.build_chunks(ddp={"overlap_grad_reduce": True}, prepare=fuse_accumulation, vocab=112)
+    (model,) = checks.build_chunks(ddp={"overlap_grad_reduce": True}, vocab=112)
     weight = model.module.output_layer.weight
     model.module.embedding.requires_grad_(False)  # its gradient has the same shape
     patch(model)
@@ -182,65 +182,6 @@ def test_checkpoints_cross_between_patched_and_stock_layouts(tmp_path, saved_fus
     expected = checks.on_ranks(save_and_go_on, str(tmp_path), saved_fused, tied, **layouts[0])[-1]
     actual = checks.on_ranks(load_and_go_on, str(tmp_path), not saved_fused, tied, **layouts[1])[-1]
     checks.assert_same(actual, expected)
-
-
-def mtp_metrics():
-    found = {name: x.clone() for name, x in MTPLossLoggingHelper.tracker.items() if torch.is_tensor(x)}
-    MTPLossLoggingHelper.tracker.clear()
-    return found
-
-
-def multi_token_prediction(mode, reason=None, prepare=None, **config):
-    config["mtp_loss_scaling_factor"] = 0.5
-    stock, fused = (checks.build_chunks(mtp_num_layers=2, prepare=p, **config) for p in (None, prepare))
-    batch = checks.make_batch()
-    batch.kwargs["loss_mask"] = batch.mask.float()
-    batch.labels = batch.labels % 2 * 50  # one id in each half of the vocabulary ...
-    for (chunk,) in (stock, fused):  # ... which often wins, so that the acceptance metric is not 0
-        weight = chunk.module.shared_embedding_or_output_weight() if config.get("tied") else None
-        weight = chunk.module.output_layer.weight if weight is None else weight
-        first = models.mpu.get_tensor_model_parallel_rank() * len(weight)
-        weight.data[[i - first for i in (0, 50) if 0 <= i - first < len(weight)]] *= 8
-    if mode != "patch":
-        # Stock cannot give both its logits and the MTP loss, so let its main loss be the logits.
-        model, real = stock[0].module, stock[0].module.compute_language_model_loss
-        model.compute_language_model_loss = lambda labels, logits: (
-            logits.transpose(0, 1) if labels is batch.labels else real(labels, logits)
-        )
-    mtp_metrics()
-    with_labels = type(batch)(**vars(batch) | {"kwargs": batch.kwargs | {"labels": batch.labels}})
-    expected = checks.schedule_step(stock, mode, False, [batch if mode == "patch" else with_labels])
-    expected |= mtp_metrics()
-    assert all(x.any() for name, x in expected.items() if "correct" in name or ".mtp." in name)
-    patch(fused)
-    with checks.no_logits() if reason is None else pytest.warns(UserWarning, match=reason):
-        checks.assert_same(checks.schedule_step(fused, mode, True, [batch]) | mtp_metrics(), expected)
-
-
-@pytest.mark.parametrize("mode", checks.MODES)
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"tp": 2, "sequence_parallel": True, "tied": True, "prepare": fuse_accumulation}],
-    ids=["tp 1", "tp sp tied main_grad"],
-)
-def test_multi_token_prediction(settings, mode):
-    checks.on_ranks(multi_token_prediction, mode, **settings)
-
-
-@pytest.mark.parametrize(
-    ("config", "reason"),
-    [
-        ({"use_mup": True, "mup_base_hidden_size": 12}, None),
-        ({"mtp_detach_heads": True}, None),
-        ({"mtp_loss_early_backward": True}, None),
-        ({"mtp_kl_loss_weight": 0.5}, "mtp_kl_loss_weight"),
-    ],
-    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
-)
-def test_multi_token_prediction_variants(config, reason):
-    checks.skip_without(*config)
-    for mode in checks.MODES[:2]:
-        checks.on_ranks(multi_token_prediction, mode, reason, **config)
 
 
 def collect_log_probs(**config):

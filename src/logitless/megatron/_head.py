@@ -70,6 +70,6 @@ class _MainGrad:
             self.scratch = None
         if not hasattr(weight, "grad_added_to_main_grad"):  # no DDP
             return None
-        # DDP's hook wants a gradient. A sparse zero takes no memory and is harmless to add, so the
-        # flag that tells DDP to drop the gradient stays unset and a tied embedding keeps its share.
-        return torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo)
+        # DDP's hook wants a gradient. A ZeroTensor has no memory and can be added to any other gradient, so the
+        # flag that tells DDP to drop the gradient stays unset, and a tied embedding keeps its share.
+        return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import torch
 
@@ -43,8 +44,24 @@ def _on_cpu(function):
     return wrapper
 
 
+def _accumulate_weight_grad(inputs, output_grads, main_grad):
+    main_grad.add_(output_grads.flatten(0, -2).float().T @ inputs.flatten(0, -2).float())
+
+
+def _supply_apex_weight_grad():
+    """Megatron's layers refuse gradient_accumulation_fusion, every launcher's default, without this CUDA extension."""
+    from megatron.core.tensor_parallel import layers
+
+    if not layers._grad_accum_fusion_available:
+        layers._grad_accum_fusion_available = True
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=_accumulate_weight_grad, wgrad_gemm_accum_fp16=_accumulate_weight_grad
+        )
+
+
 @functools.cache
 def install():
+    _supply_apex_weight_grad()  # a machine with a GPU may lack Apex too
     if torch.cuda.is_available():
         return
     # Imported first: Megatron probes the real torch.cuda.
