@@ -175,7 +175,6 @@ def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
 @pytest.mark.parametrize(
     "change",
     [
-        cap,
         forbid_ids,
         scale_a_view,
         swap_the_data,
@@ -300,14 +299,14 @@ def test_gathered_and_cut_logits_are_not_taken_for_a_shard():
 
 def scaled_logits(mode):
     model = models.build_gpt(cls=ChangesLogits)
-    model.change = lambda logits: (0.7 * logits.float()) / 3
+    model.change = lambda logits: cap(0.7 * logits.float()) / 3
     expected = checks.results(model, mode, False)
     with checks.no_logits():
         checks.assert_same(checks.results(model, mode, True), expected)
 
 
 @pytest.mark.parametrize("mode", checks.MODES)
-def test_a_constant_multiplier_stays_fused(mode):
+def test_a_scale_and_a_softcap_stay_fused(mode):
     checks.on_ranks(scaled_logits, mode)
 
 
@@ -329,11 +328,7 @@ class Doubled(torch.autograd.Function):
 
 
 def custom_function():
-    model = models.build_gpt(cls=ChangesLogits)
-    model.change = Doubled.apply
-    with pytest.raises(TypeError, match="autograd.Function"):
-        checks.results(model, "patch", True)
-    compare("patch", "reads or changes", change=lambda logits: Doubled.apply(logits.clone()), cls=ChangesLogits)
+    compare("patch", "reads or changes", change=Doubled.apply, cls=ChangesLogits)
 
 
 def test_a_custom_function_on_the_logits_never_loses_its_gradient():

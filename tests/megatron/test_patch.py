@@ -329,21 +329,20 @@ def test_padded_vocabulary_and_gathered_logits():
     checks.on_ranks(options_of_patch, tp=2)
 
 
-def stand_in_is_no_tensor():
+def read_the_stand_in():
     model, batch = models.build_gpt(dtype=torch.bfloat16), checks.make_batch()
     model = Float16Module(model.config, model)
+    wanted = model(*batch.args)
     with defer_logits(model):
         logits = model(*batch.args)
     assert isinstance(logits, DeferredLogits)
-    for use in (lambda x: x / 2, lambda x: torch.softmax(x, -1), lambda x: x[..., :3], lambda x: x[0]):
-        with pytest.raises(TypeError):
-            use(logits)
-    with pytest.raises(AttributeError, match="stand-in"):
-        logits.log_softmax(-1)
+    assert (logits.ndim, logits.shape, logits.dtype) == (3, wanted.shape, wanted.dtype) and not logits.computed
+    with pytest.warns(UserWarning, match="reads or changes them"):
+        assert torch.equal(logits, wanted)
 
 
-def test_the_stand_in_is_never_taken_for_logits():
-    checks.on_ranks(stand_in_is_no_tensor)
+def test_a_trainer_that_reads_the_stand_in_gets_the_logits():
+    checks.on_ranks(read_the_stand_in)
 
 
 def test_importing_needs_no_megatron():

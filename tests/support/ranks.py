@@ -20,6 +20,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from logitless.ops.warn import warn_once
 from tests.support.no_gpu import gloo
 
 TIMEOUT_S = float(os.environ.get("RANKS_TIMEOUT_S", 300))
@@ -105,6 +106,7 @@ def _serve(rank, world_size, folder, pipe):
             job = pipe.recv_bytes()
             try:
                 fn, args, kwargs = pickle.loads(job)
+                warn_once.cache_clear()
                 answer = pickle.dumps((True, fn(*args, **kwargs)))
             except BaseException:
                 answer = pickle.dumps((False, traceback.format_exc()))

@@ -1,1 +1,10 @@
-"""What the Megatron patch and the adapters share. A host is a library whose model or trainer they run inside."""
+"""What the Megatron patch and the adapters share. A host is a library whose model or trainer they run inside.
+
+logits.py        `DeferredLogits`, the tensor that a head returns in place of its logits
+transform.py     the scale and softcap that it records
+head.py          the head's inputs that it keeps, and how they reach the op
+graph.py         its place in the autograd graph
+linear_head.py   `HeadCall`, which makes a `torch.nn` head return one (Megatron's is in megatron/_call.py)
+seams.py         `Host`, which refuses a version of a library that an adapter does not fit
+replaced.py      swapping an attribute for the length of a block
+"""

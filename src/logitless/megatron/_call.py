@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from logitless._hosts.graph import inside_function
+from logitless._hosts.head import HeadInputs
+from logitless._hosts.logits import DeferredLogits
 from logitless._hosts.replaced import replaced
 
-from ._deferred import DeferredLogits
-from ._head import HeadInputs
-from ._lazy import LazyLogits, inside_function
+from ._head import MegatronHead
 from ._model import has_value_head, tp_group, warn_unfused, why_own_loss, why_unfused
+from ._predictions import answer_from_predictions
 
 PATCH_OPTIONS = "_logitless_options"  # the attribute that marks a model as patched
 _WANT_LOGITS = ("inference_context", "inference_params", "output_processor")
@@ -54,13 +56,13 @@ class FusedMethod:
                 stack.enter_context(replaced(lm.output_layer, "forward", call.head))
             stack.enter_context(replaced(lm, "compute_language_model_loss", call.loss))
             output = method(*args, **kwargs)
-        return output if self.defer else tree_map_only(LazyLogits, LazyLogits._use, output)
+        return output if self.defer else tree_map_only(DeferredLogits, _real, output)
 
 
-def to_deferred(lm: Any, logits: Tensor | LazyLogits) -> DeferredLogits:
+def to_deferred(lm: Any, logits: Tensor) -> DeferredLogits:
     """The stand-in for [b, s, V/tp] logits, computed or not."""
-    if isinstance(logits, LazyLogits) and logits.batch_first and not logits.computed:
-        return DeferredLogits(logits.inputs, logits.scale)
+    if isinstance(logits, DeferredLogits) and not logits.computed:
+        return logits
     real, group = _real(logits), tp_group(lm)
     width = real.shape[-1]
     if group.size() > 1 and lm.vocab_size not in (width, width * group.size()):
@@ -70,11 +72,11 @@ def to_deferred(lm: Any, logits: Tensor | LazyLogits) -> DeferredLogits:
         )
     split = None if width == lm.vocab_size else group
     options = vars(lm).get(PATCH_OPTIONS, {})
-    return DeferredLogits(HeadInputs(real.transpose(0, 1), None, split, defaults=options))
+    return DeferredLogits.of_real(real, split, options)
 
 
-def _real(logits: Tensor | LazyLogits) -> Tensor:
-    return logits._use() if isinstance(logits, LazyLogits) else logits
+def _real(logits: Tensor) -> Tensor:
+    return logits.materialize() if isinstance(logits, DeferredLogits) else logits
 
 
 class _Call:
@@ -95,38 +97,39 @@ class _Call:
     ) -> Any:
         layer = self.lm.output_layer
         weight = layer.weight if weight is None else weight
-        run = partial(self.real_head, input_, weight=weight, runtime_gather_output=runtime_gather_output, **extra)
+        run = partial(self.real_head, weight=weight, runtime_gather_output=runtime_gather_output, **extra)
         group = tp_group(self.lm)
         gather = layer.gather_output if runtime_gather_output is None else runtime_gather_output
         gathered = bool(gather) and group.size() > 1
         if weight is None or input_.ndim != 3 or gathered and not self.defer:
-            return run()
+            return run(input_)
         if self.scored_with_grad and inside_function():  # only a tensor can carry a gradient out of it
             warn_unfused(self.lm, _IN_FUNCTION)
-            return run()
-        bias = None if layer.skip_bias_add else layer.bias
-        if not torch.is_grad_enabled():  # the logits are constants, wherever they are scored
-            input_, weight, bias = tree_map_only(Tensor, Tensor.detach, (input_, weight, bias))
-        inputs = HeadInputs(
+            return run(input_)
+        inputs = MegatronHead(
             input_,
             weight,
-            group if group.size() > 1 else None,
-            bias=bias,
+            bias=None if layer.skip_bias_add else layer.bias,
+            group=group if group.size() > 1 else None,
+            gathered=gathered,
             sequence_parallel=layer.sequence_parallel and group.size() > 1,
             reduce_hidden_grad=layer.sequence_parallel or layer.allreduce_dgrad or not layer.disable_grad_reduce,
             into_main_grad=layer.gradient_accumulation_fusion,
             defaults=self.options,
         )
-        logits = LazyLogits(inputs, gathered, lambda: run()[0], partial(warn_unfused, self.lm, _LOGITS_USED))
+
+        def run_layer(given: HeadInputs) -> Tensor:
+            return run(given.hidden)[0]
+
+        logits = DeferredLogits.of_head(inputs, run_layer, lambda _: warn_unfused(self.lm, _LOGITS_USED))
         return logits, layer.bias if layer.skip_bias_add else None
 
     def loss(self, labels: Tensor, logits: Any, return_argmax: bool = False) -> Any:
         """[b, s] labels and [s, b, V/tp] logits to the [b, s] loss, for the main head and each MTP head."""
         is_main = labels is self.labels  # an MTP head gets a rolled copy
-        lazy = isinstance(logits, LazyLogits) and not logits.computed
+        lazy = isinstance(logits, DeferredLogits) and not logits.computed
         if self.defer and is_main:
-            logits = logits.transpose(0, 1)
-            return to_deferred(self.lm, logits) if lazy else logits
+            return logits.transpose(0, 1)
         if self.own_loss or not (lazy or self.options.get("vocab_size")):
             if not return_argmax:
                 return self.real_loss(labels, _real(logits))
@@ -145,8 +148,8 @@ class _Call:
         predictions = None if out.top_ids is None else out.top_ids[..., 0].transpose(0, 1).contiguous()
         if return_argmax:
             return -out.log_probs, predictions
-        if lazy:
-            logits.predictions = predictions
+        if lazy and predictions is not None:
+            logits.shortcut = partial(answer_from_predictions, predictions, logits.shape[-1], tp_group(self.lm).rank())
         return -out.log_probs
 
 

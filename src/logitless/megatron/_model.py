@@ -1,16 +1,13 @@
 """Find the language model inside its wrappers, and decide whether the kernels can stand for its head."""
 
 import sys
-import warnings
-import weakref
 from typing import Any
 
 import torch
 from torch import nn
 
 from logitless._hosts.replaced import origin
-
-_warned: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+from logitless.ops.warn import warn_once
 
 
 def language_model(model: nn.Module) -> Any:
@@ -104,11 +101,7 @@ def why_own_loss(lm: Any) -> str | None:
 
 
 def warn_unfused(lm: nn.Module, reason: str) -> None:
-    """Say once for each model why it pays for full logits."""
-    said = _warned.setdefault(lm, set())
-    if reason not in said:
-        said.add(reason)
-        warnings.warn(f"logitless computes the full logits of this model: {reason}", stacklevel=2)
+    warn_once(f"logitless computes the full logits of this {type(lm).__name__}: {reason}")
 
 
 def _overridden(module: nn.Module, name: str) -> bool:

@@ -118,7 +118,7 @@ def run(model, data, packing, sampling, loss_fn=None, chunk_size=None):
 @contextlib.contextmanager
 def adapter():
     with mock.patch.object(train, "forward_with_post_processing_fn", train.forward_with_post_processing_fn):
-        _step._warn_once.cache_clear()
+        _step.warn_once.cache_clear()
         _step.activate()
         _step.activate()  # changes nothing
         yield

@@ -130,7 +130,7 @@ def test_a_changed_convention_is_an_error(change):
 
 def test_a_missing_seam_is_an_error_at_once(monkeypatch):
     monkeypatch.delattr(model_utils, "ChunkedDistributedLogprob")
-    with pytest.raises(RuntimeError, match="it has no .*model_utils.ChunkedDistributedLogprob"):
+    with pytest.raises(RuntimeError, match="it needs .*model_utils.ChunkedDistributedLogprob"):
         _step.activate()
 
 

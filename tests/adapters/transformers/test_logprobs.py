@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 transformers = pytest.importorskip("transformers")
 
 from logitless.adapters.transformers import causal_lm_logprobs  # noqa: E402
+from logitless.ops.warn import warn_once  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
     FAMILIES,
     LENGTH,
@@ -20,6 +21,12 @@ from tests.adapters.transformers.models import (  # noqa: E402
     padded_batch,
     tiny_model,
 )
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    warn_once.cache_clear()
+
 
 pytestmark = pytest.mark.filterwarnings("error:logitless computes")  # falling back must be expected
 
@@ -78,13 +85,13 @@ def test_no_logits_are_made(device):
     assert stock.seen and not ours.seen
 
 
-def test_a_transform_is_learned_once_and_checked_every_time(device):
+def test_the_transform_is_that_of_each_call_and_no_forward_is_repeated(device):
     plain, capped = tiny_model("llama", device), tiny_model("gemma2", device)
     plain_calls, capped_calls = count_forwards(plain), count_forwards(capped)
     for _ in range(3):
         for model in (plain, capped):
             causal_lm_logprobs(model, padded_batch(device), backend="unfused")
-    assert (len(plain_calls), len(capped_calls)) == (3, 4)
+    assert (len(plain_calls), len(capped_calls)) == (3, 3)
     for cap in (0.7, None):
         capped.config.final_logit_softcapping = cap
         assert_matches_logits(capped, device)
@@ -141,35 +148,13 @@ def test_any_other_change_falls_back_to_real_logits(change, device):
 
 
 @pytest.mark.parametrize("on_head", [True, False])
-def test_logits_kept_for_later_are_never_zeros(on_head, device):
-    model, batch, kept = tiny_model("llama", device), padded_batch(device), []
+def test_logits_kept_for_later_are_the_real_ones(on_head, device):
+    model, ids, kept = tiny_model("llama", device), padded_batch(device)["input_ids"], []
     module, pick = (model.lm_head, lambda x: x) if on_head else (model, lambda output: output.logits)
     with module.register_forward_hook(lambda _, __, output: kept.append(pick(output).float())):
-        causal_lm_logprobs(model, batch, backend="unfused")
-    with pytest.raises(RuntimeError, match=r"`logsumexp`.*logits\[\.\.\.\]"):
-        kept[-1].logsumexp(-1)
-    with (
-        module.register_forward_hook(lambda _, __, output: kept.append(pick(output)[...])),
-        pytest.warns(UserWarning, match="full logits"),
-    ):
-        causal_lm_logprobs(model, {"input_ids": batch["input_ids"]})
-    close(kept[-1], model(batch["input_ids"]).logits)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_a_repeated_forward_draws_the_same_dropout(fused, device):
-    """A reentrant checkpoint takes its gradient from a later call with the same seed."""
-    model, batch = tiny_model("gemma2", device, attention_dropout=0.5).train(), padded_batch(device)
-    if not fused:
-        model.lm_head.register_forward_hook(lambda _, __, x: x.clamp(max=1))
-
-    def seeded():
-        torch.manual_seed(1)
-        return causal_lm_logprobs(model, batch, backend="unfused").log_probs
-
-    with contextlib.nullcontext() if fused else pytest.warns(UserWarning, match="full logits"):
-        first = seeded()
-    assert torch.equal(first, seeded())
+        causal_lm_logprobs(model, {"input_ids": ids}, backend="unfused")
+    with pytest.warns(UserWarning, match="full logits"):
+        close(kept[-1], model(ids).logits)
 
 
 def test_a_backward_hook_on_the_head_is_kept(device):
@@ -177,14 +162,6 @@ def test_a_backward_hook_on_the_head_is_kept(device):
     model.lm_head.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],))
     with pytest.warns(UserWarning, match="full logits"):
         assert_matches_logits(model, device)
-
-
-def test_a_scale_that_never_settles_falls_back(device):
-    model, batch, scales = tiny_model("llama", device), padded_batch(device), iter([2, 3, 4])
-    wanted, _, _ = from_logits(model, batch, 1 / 4)
-    model.lm_head.register_forward_hook(lambda _, __, x: x * next(scales))
-    with pytest.warns(UserWarning, match="changes from call to call"):
-        close(causal_lm_logprobs(model, batch).log_probs, wanted, atol=1e-4)
 
 
 def test_a_head_with_its_own_backward_runs_for_real(device):

@@ -69,4 +69,4 @@ def test_a_verl_without_the_megatron_engine_fails_the_import(tmp_path):
     (tmp_path / "verl" / "__init__.py").write_text("__version__ = '9.0'")
     command = [sys.executable, "-c", "import verl, logitless.adapters.verl"]
     error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300).stderr
-    assert "RuntimeError: logitless.adapters.verl does not fit verl 9.0: it needs the module verl." in error
+    assert "RuntimeError: logitless does not fit verl 9.0: it needs the module verl." in error

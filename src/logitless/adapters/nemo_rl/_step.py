@@ -7,7 +7,6 @@ turn logits and targets into log-probs, are replaced by ones that pick the resul
 
 import functools
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -27,8 +26,9 @@ from logitless._hosts.replaced import replaced
 from logitless.megatron._seam import DeferredLogits, defer_logits
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_on_device
+from logitless.ops.warn import warn_once
 
-from ._seams import require, unsupported
+from ._seams import NEMO_RL
 
 _PLAIN, _FILTERED, _LABEL = range(3)  # the last dimension of the results
 _INNERMOST = {
@@ -43,11 +43,11 @@ _logger = logging.getLogger("nemo_rl.logitless")  # under NeMo-RL's, which shows
 
 
 def activate() -> None:
-    require(train, "forward_with_post_processing_fn", "post_processing_fn", "sampling_params", "draft_model")
-    require(train, "apply_temperature_scaling", "logits", "sampling_params")
-    require(loss_utils, "_pack_input_ids", "cp_rank", "cp_size", "roll_shift")
+    NEMO_RL.require(train, "forward_with_post_processing_fn", "post_processing_fn", "sampling_params", "draft_model")
+    NEMO_RL.require(train, "apply_temperature_scaling", "logits", "sampling_params")
+    NEMO_RL.require(loss_utils, "_pack_input_ids", "cp_rank", "cp_size", "roll_shift")
     for name in _INNERMOST:
-        require(model_utils, name)
+        NEMO_RL.require(model_utils, name)
     stock = train.forward_with_post_processing_fn
     if getattr(stock, "func", None) is not _forward_step:
         step = functools.partial(_forward_step, stock)
@@ -63,7 +63,7 @@ def _forward_step(
     **kwargs: Any,
 ) -> tuple[Any, Callable[..., Any]]:
     if reason := _why_stock(post_processing_fn, kwargs):
-        _warn_once(reason)
+        warn_once(f"logitless leaves this NeMo-RL step its full logits: {reason}")
         return stock(data_iterator, model, post_processing_fn, **kwargs)
 
     batch = next(data_iterator)
@@ -92,11 +92,6 @@ def _why_stock(processor: Any, kwargs: dict[str, Any]) -> str | None:
     if need_top_k_or_top_p_filtering(sampling) and not 0 < (sampling.top_k or 0) <= MAX_TOP_K:
         return f"top_p={sampling.top_p} with top_k={sampling.top_k} needs them; set top_k <= {MAX_TOP_K}"
     return None
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"logitless leaves this NeMo-RL step its full logits: {reason}", stacklevel=2)
 
 
 def _score(logits: DeferredLogits, batch: Any, processor: Any, temperature: float) -> Tensor:
@@ -147,7 +142,7 @@ def _process_results(stock_process: Callable[[Tensor], Any], results: Tensor) ->
         nonlocal calls
         calls += 1
         labels = rows[..., _LABEL]
-        check_on_device(((labels < 0) | (labels == target)).all(), str(unsupported("its targets differ")))
+        check_on_device(((labels < 0) | (labels == target)).all(), str(NEMO_RL.unsupported("its targets differ")))
         return rows[..., column]
 
     with ExitStack() as stack:
@@ -155,5 +150,5 @@ def _process_results(stock_process: Callable[[Tensor], Any], results: Tensor) ->
             stack.enter_context(replaced(model_utils, name, SimpleNamespace(apply=functools.partial(pick, column))))
         output = stock_process(results)
     if not calls:
-        raise unsupported(f"it computed log-probs through none of {', '.join(_INNERMOST)}")
+        raise NEMO_RL.unsupported(f"it computed log-probs through none of {', '.join(_INNERMOST)}")
     return output

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from logitless import LogProbs
-from logitless.ops.result import map_fields
 
 _SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
@@ -49,7 +49,7 @@ class Batch:
 
     def restore(self, result: LogProbs) -> LogProbs:
         rows = self.targets.argsort(dim=1)
-        return map_fields(lambda x: _take(x, rows), result)
+        return tree_map_only(Tensor, lambda x: _take(x, rows), result)
 
     def _line_up(self, name: str, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.numel() == 1:

@@ -8,8 +8,6 @@ import functools
 import importlib
 import inspect
 import logging
-import sys
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -18,12 +16,15 @@ import torch
 from torch import Tensor
 
 from logitless._hosts.replaced import origin, replaced
+from logitless._hosts.seams import Host
 from logitless.megatron._model import language_model
 from logitless.megatron._seam import DeferredLogits, defer_logits
 from logitless.ops.arguments import MAX_TOP_K, MIN_TEMPERATURE
+from logitless.ops.warn import warn_once
 
 from ._losses import DISTILLATION_LOSS, forward_kl_topk, positions_read
 
+VERL = Host("verl", "verl", "Use verl 0.7.1, 0.8 or 0.9, or take the adapter out of external_lib")
 _logger = logging.getLogger(__package__)
 _logger.setLevel(logging.INFO)  # verl sets the root logger to WARNING
 
@@ -37,12 +38,7 @@ _PROCESSOR_TAKES = {
 
 
 def missing_seam(what: str) -> RuntimeError:
-    """Not an ImportError, which verl would take for a missing Megatron and swallow."""
-    version = getattr(sys.modules.get("verl"), "__version__", "as installed")
-    return RuntimeError(
-        f"logitless.adapters.verl does not fit verl {version}: it needs {what}. "
-        "Use verl 0.7.1, 0.8 or 0.9, or take the adapter out of external_lib."
-    )
+    return VERL.unsupported(f"it needs {what}")
 
 
 def patch_engine(module: ModuleType) -> None:
@@ -66,7 +62,7 @@ def patch_engine(module: ModuleType) -> None:
         step = _Step(engine, getattr(postprocess, "keywords", {}).get("loss_function", postprocess), batch)
         own_processor = hasattr(engine, _PROCESSOR) and origin(getattr(engine, _PROCESSOR)) != _STOCK_PROCESSOR
         if reason := f"the engine has its own {_PROCESSOR}" if own_processor else step.why_stock(model):
-            warnings.warn(f"logitless leaves verl to compute the full logits: {reason}", stacklevel=1)
+            warn_once(f"logitless leaves verl to compute the full logits: {reason}")
             return stock_step(engine, iter([batch]), model, *args, **kwargs)
 
         get_forward = getattr(mcore, getter)

@@ -1,0 +1,92 @@
+"""The stand-in's place in the autograd graph.
+
+DDP, FSDP and DeepSpeed ("the wrappers") look in a module's output for a path to the parameters, and hang the
+hooks that prepare their backward on it. So each stand-in is the output of a `Placeholder` node, whose inputs are
+the head's, and `tie` sends a zero gradient through it, which fires those hooks.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .head import HeadInputs
+
+_WRAPPERS = (
+    "torch.distributed.fsdp.",
+    "torch.distributed._composable.",
+    "torch.nn.parallel.distributed",
+    "deepspeed.runtime.zero.",
+)
+_PASSED_THROUGH = ("logitless._hosts.", "torch._dynamo.", "torch._tensor", "torch.overrides", "torch.autograd.function")
+
+
+def inside_function() -> bool:
+    """Whether a custom autograd Function's forward is running. Only that and inference mode stop forward-mode AD."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def called_by_wrapper() -> bool:
+    """Whether a wrapper began the running operation. Anyone else's hook or Function may change the gradient."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PASSED_THROUGH):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(_WRAPPERS)
+
+
+class Placeholder(torch.autograd.Function):
+    """`apply(make, parent, *tensors)` returns `make()`, as if computed from the stand-in `parent` and `tensors`.
+
+    `tensors` begin with the head's inputs. A real gradient arrives only if a custom autograd Function took the
+    stand-in as its input. Reading it there sets `replay`, which makes the logits again to differentiate them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], Tensor], parent: Tensor | None, *tensors: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.parent_zero, ctx.count, ctx.replay = None if parent is None else _zero_like(parent), len(tensors), None
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        grads = []
+        if grad is not None and not grad._is_zerotensor():
+            if ctx.replay is None:
+                raise RuntimeError("logits that logitless never computed got a gradient; use logits.clone() there")
+            grads = ctx.replay(grad)
+        return None, ctx.parent_zero, *grads, *[None] * (ctx.count - len(grads))
+
+
+def replayed_gradients(inputs: HeadInputs, run: Callable[[HeadInputs], Tensor], grad: Tensor) -> list[Tensor | None]:
+    """The gradients of `inputs.tensors`, given that of `run(inputs)`."""
+    with torch.enable_grad():
+        inputs = replace(inputs, hidden=inputs.hidden.view_as(inputs.hidden))  # so that its hooks fire only once
+        tensors = inputs.tensors.values()
+        found = iter(torch.autograd.grad(run(inputs), [x for x in tensors if x.requires_grad], grad, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in tensors]
+
+
+def tie(x: Tensor, *stand_ins: Tensor) -> Tensor:
+    """`x`, such that a backward pass through it also passes through `stand_ins`."""
+    return _Tie.apply(x, *stand_ins) if stand_ins else x
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *stand_ins: Tensor) -> Tensor:
+        ctx.zeros = [_zero_like(logits) for logits in stand_ins]
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, *ctx.zeros
+
+
+def _zero_like(x: Tensor) -> Tensor:
+    """It takes no memory. Given None in its place, DeepSpeed's Functions would fill a tensor of that size."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch._efficientzerotensor((), dtype=x.dtype, device=x.device).expand(x.shape)
