@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import io
 import math
 import os
 import platform
@@ -13,7 +14,6 @@ from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -25,7 +25,7 @@ from ._measure.session import Session, Settings
 from ._measure.timing import MIB
 from ._report.plot import plot
 from ._report.tables import render
-from ._results import OURS, PeerInfo, Run, load, save
+from ._results import OURS, Hardware, PeerInfo, Run, load, save
 from ._shapes import CPU_SHAPE, SHAPES, parse_shape
 
 _CASE_SETS = {"all": [*CASES, *STUDIES]} | {
@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         run = load(args.load) if args.load else _measure(args, shlex.join(["logitless-bench", *argv]))
         if run is None:
             return 0
+        if isinstance(sys.stdout, io.TextIOWrapper):  # the tables are UTF-8, whatever the locale can encode
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         print(render(run, brief=args.brief), end="", flush=True)
         if args.plot:
             plot(run, args.plot)
@@ -149,12 +151,11 @@ def _measure(args: argparse.Namespace, command: str) -> Run | None:
     return None if place.rank else run
 
 
-def _hardware(place: Place) -> dict[str, Any]:
-    hardware = {"device": place.device.type, "ranks": place.ranks}
+def _hardware(place: Place) -> Hardware:
     if not place.on_gpu:
-        return hardware | {"name": f"{platform.machine()} CPU, {os.cpu_count()} cores"}
+        return Hardware("cpu", f"{platform.machine()} CPU, {os.cpu_count()} cores", place.ranks)
     card = torch.cuda.get_device_properties(place.device)
-    return hardware | {"name": card.name, "memory_mib": card.total_memory // MIB, "cuda": torch.version.cuda}
+    return Hardware("cuda", card.name, place.ranks, memory_mib=card.total_memory // MIB, cuda=torch.version.cuda)
 
 
 def _versions(packages: Sequence[str]) -> dict[str, str]:

@@ -1,16 +1,16 @@
 """The results of a run, and their JSON file."""
 
-from __future__ import annotations
-
 import json
+import math
 import statistics
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, get_args, get_origin
 
+from ._cases import CASES, MAIN, STUDIES
 from ._shapes import Shape
 
-T = TypeVar("T")
 FORMAT_VERSION = 1
 FLOOR, OURS = "floor", "logitless"
 
@@ -53,11 +53,20 @@ class PeerInfo:
     full_logits: bool
 
 
+@dataclass(frozen=True)
+class Hardware:
+    device: str  # "cuda" or "cpu"
+    name: str
+    ranks: int
+    memory_mib: int | None = None
+    cuda: str | None = None
+
+
 @dataclass
 class Run:
     command: str
     date: str
-    hardware: dict[str, Any]  # device ("cuda" or "cpu"), name, memory_mib, cuda, ranks
+    hardware: Hardware
     versions: dict[str, str]
     rounds: int
     seconds: float
@@ -78,7 +87,7 @@ def save(run: Run, path: Path) -> None:
 
 def load(path: Path) -> Run:
     try:
-        data = json.loads(path.read_text())
+        data = json.loads(path.read_bytes())  # as bytes, so that json finds the encoding and any byte-order mark
     except ValueError as error:
         raise ValueError(f"{path} is not JSON ({error}); give a file written by --json") from None
     if not isinstance(data, dict) or "format_version" not in data:
@@ -89,14 +98,51 @@ def load(path: Path) -> Run:
             f"{FORMAT_VERSION}; open it with the release that wrote it, or a later one"
         )
     try:
-        cells = [_build(Cell, cell | {"shape": _build(Shape, cell["shape"])}) for cell in data["cells"]]
-        peers = {name: _build(PeerInfo, peer) for name, peer in data["peers"].items()}
-        return _build(Run, data | {"cells": cells, "peers": peers})
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error!r}); give a file written by --json") from None
+        run: Run = _read(Run, data, "")
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}; give a file written by --json") from None
+    for index, cell in enumerate(run.cells):
+        for key, name, known in (("case", cell.case, CASES), ("study", cell.study, [MAIN, *STUDIES])):
+            if name not in known:
+                raise ValueError(
+                    f"{path}: cells[{index}].{key} is {name!r}, which this logitless does not know; "
+                    "open it with the release that wrote it, or a later one"
+                )
+    return run
 
 
-def _build(kind: type[T], data: dict[str, Any]) -> T:
-    """Unknown keys are dropped: adding one does not change the format's version."""
-    known = {item.name for item in fields(kind)}  # type: ignore[arg-type]
-    return kind(**{key: value for key, value in data.items() if key in known})
+def _read(kind: Any, value: Any, key: str) -> Any:
+    """The JSON `value` at `key` as the type `kind`. If it is of another type, a ValueError names the key."""
+
+    def expect(holds: bool, what: str) -> None:
+        if not holds:
+            raise ValueError(f"{key} is {json.dumps(value):.60}, and should be {what}")
+
+    if isinstance(kind, UnionType):  # every union here is `X | None`
+        return None if value is None else _read(get_args(kind)[0], value, key)
+    if is_dataclass(kind):
+        expect(isinstance(value, dict), "an object")
+        return _read_fields(kind, value, f"{key}." if key else "")
+    if get_origin(kind) is dict:
+        expect(isinstance(value, dict), "an object")
+        return {name: _read(get_args(kind)[1], item, f"{key}.{name}") for name, item in value.items()}
+    if get_origin(kind) is list:
+        expect(isinstance(value, list), "a list")
+        return [_read(get_args(kind)[0], item, f"{key}[{index}]") for index, item in enumerate(value)]
+    if kind in (int, float):  # editors write 1.0 as 1, and the other way round
+        limit = math.inf if isinstance(value, float) else 2**63
+        expect(type(value) in (int, float) and 0 <= value < limit, "a finite number, 0 or above")
+    else:
+        expect(isinstance(value, kind), "true or false" if kind is bool else "a string")
+    return value
+
+
+def _read_fields(kind: Any, data: dict[str, Any], prefix: str) -> Any:
+    """Unknown keys are dropped, and those with a default may be absent: adding one keeps the format's version."""
+    values = {}
+    for item in fields(kind):
+        if item.name in data:
+            values[item.name] = _read(item.type, data[item.name], prefix + item.name)
+        elif item.default is MISSING and item.default_factory is MISSING:
+            raise ValueError(f"{prefix}{item.name} is missing")
+    return kind(**values)

@@ -1,7 +1,5 @@
 """The sizes of real heads."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 
@@ -13,7 +11,7 @@ class Shape:
     vocab: int  # rows on this rank
     model: str = ""
 
-    def with_tokens(self, tokens: int) -> Shape:
+    def with_tokens(self, tokens: int) -> "Shape":
         return replace(self, tokens=tokens)
 
 

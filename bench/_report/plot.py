@@ -56,6 +56,6 @@ def plot(run: Run, path: Path) -> None:
     time.set_yscale("log")
     memory.set_yscale("log")
     shape = next(iter(lines.values()))[0].shape
-    figure.suptitle(f"Forward + backward with entropy, H={shape.hidden}, V={shape.vocab}, {run.hardware['name']}")
+    figure.suptitle(f"Forward + backward with entropy, H={shape.hidden}, V={shape.vocab}, {run.hardware.name}")
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

@@ -21,7 +21,7 @@ def render(run: Run, *, brief: bool = False) -> str:
 
 def _header(run: Run) -> str:
     hardware = run.hardware
-    ranks = f", vocab-parallel over {hardware['ranks']} ranks" if hardware["ranks"] > 1 else ""
+    ranks = f", vocab-parallel over {hardware.ranks} ranks" if hardware.ranks > 1 else ""
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     shapes = "; ".join(
         f"{shape.name} = {shape.tokens} × {shape.hidden} × {shape.vocab}" + (f" ({shape.model})" if shape.model else "")
@@ -29,14 +29,14 @@ def _header(run: Run) -> str:
     )
     lines = [
         f"- Command: `{run.command}`",
-        f"- Hardware: {hardware['name']}{ranks}, on {run.date}",
+        f"- Hardware: {hardware.name}{ranks}, on {run.date}",
         f"- Versions: {versions}",
         f"- Method: median of {run.rounds} shuffled round(s), each {run.seconds:g} s unmeasured and "
         f"{run.seconds:g} s timed. A ratio is a time over that of the bare matmuls (the floor).",
     ]
     if shapes:
         lines.append(f"- Shapes, N × H × V: {shapes}")
-    if hardware["device"] != "cuda":
+    if hardware.device != "cuda":
         lines.append("- **No GPU was used**: these figures say nothing about the kernels.")
     if not verdicts.judged(run):
         lines.append("- The targets are for one GPU, so none is judged here.")

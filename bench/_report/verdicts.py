@@ -23,7 +23,7 @@ class Verdict:
 
 def judged(run: Run) -> bool:
     """The targets are for one GPU."""
-    return run.hardware["device"] == "cuda" and run.hardware["ranks"] == 1
+    return run.hardware.device == "cuda" and run.hardware.ranks == 1
 
 
 def speed(run: Run, cell: Cell) -> Verdict:

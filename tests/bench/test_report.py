@@ -1,7 +1,4 @@
-"""The benchmark suite's file, verdicts, tables and plot."""
-
-import json
-from pathlib import Path
+"""The benchmark suite's verdicts, tables and plot."""
 
 import pytest
 
@@ -9,10 +6,10 @@ from logitless.bench.__main__ import main
 from logitless.bench._report import verdicts
 from logitless.bench._report.plot import curves
 from logitless.bench._report.tables import render
-from logitless.bench._results import Cell, PeerInfo, Run, load, save
+from logitless.bench._results import Cell, Hardware, PeerInfo, Run, load
 from logitless.bench._shapes import SHAPES
+from tests.bench.support import SAMPLE
 
-SAMPLE = Path(__file__).parent / "data" / "bench_v1.json"  # a real CPU run; never regenerate it
 A, _, C, _, _ = SHAPES
 
 
@@ -27,44 +24,8 @@ def gpu_run(*cells, **hardware):
         "liger": PeerInfo("", entropy=True, full_logits=False),
         "cut-cross-entropy": PeerInfo("", entropy=False, full_logits=False),
     }
-    hardware = {"device": "cuda", "name": "a GPU", "ranks": 1, **hardware}
+    hardware = Hardware(**{"device": "cuda", "name": "a GPU", "ranks": 1, **hardware})
     return Run("logitless-bench", "2026-01-01", hardware, {}, 1, 0.2, peers, list(cells))
-
-
-def test_the_version_1_sample_opens_and_renders(capsys):
-    assert main(["--load", str(SAMPLE)]) == 0
-    table = capsys.readouterr().out
-    assert "No GPU was used" in table and "### Every cell" in table
-    assert "megatron (no entropy)" in table and "refused (needs a GPU)" in table
-
-
-def test_a_saved_run_loads_as_it_was(tmp_path):
-    save(load(SAMPLE), tmp_path / "run.json")
-    assert load(tmp_path / "run.json") == load(SAMPLE)
-    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
-
-
-def test_added_keys_are_ignored(tmp_path):
-    data = json.loads(SAMPLE.read_text())
-    data["added"] = data["cells"][0]["added"] = 1
-    (tmp_path / "run.json").write_text(json.dumps(data))
-    assert load(tmp_path / "run.json") == load(SAMPLE)
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ('{"format_version": 2}', "has format_version 2, and this logitless reads 1"),
-        ('{"format_version": 1}', "is damaged"),
-        ("[]", "has no format_version"),
-        ("{", "is not JSON"),
-    ],
-)
-def test_another_version_or_a_broken_file_is_refused(tmp_path, capsys, text, words):
-    (tmp_path / "run.json").write_text(text)
-    with pytest.raises(SystemExit, match="2"):
-        main(["--load", str(tmp_path / "run.json")])
-    assert words in capsys.readouterr().err
 
 
 def test_the_plot_is_drawn_from_the_file(tmp_path):

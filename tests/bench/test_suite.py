@@ -3,11 +3,8 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,27 +18,7 @@ from logitless.bench._measure.plan import plan
 from logitless.bench._measure.runner import Check, Isolated
 from logitless.bench._results import Failure, load
 from logitless.bench._shapes import SHAPES, Shape
-
-CPU = Place(torch.device("cpu"))
-TINY = Shape("32x16x96", 32, 16, 96)
-QUICK = ["--shapes", TINY.name, "--seconds", "1e-6", "--rounds", "1"]
-ROOT = Path(__file__).parents[2]
-
-
-def bench(tmp_path, *flags):
-    path = tmp_path / "run.json"
-    status = main([*QUICK, "--in-process", "--json", str(path), *flags])
-    return status, load(path)
-
-
-def python(*arguments):
-    """A fresh process, without Triton's slow interpreter."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.bench.support import CPU, QUICK, TINY, bench, python
 
 
 def check_accuracy(run):
