@@ -1,6 +1,5 @@
-"""The manual's `python` blocks run, page by page, and its links lead somewhere."""
+"""The manual's `python` blocks run, its links lead somewhere, and its figures are those of the stored run."""
 
-import json
 import os
 import re
 import subprocess
@@ -9,12 +8,19 @@ from pathlib import Path
 
 import pytest
 
+from logitless.bench._report.verdicts import speed
+from logitless.bench._results import load
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```python\n(.*?)^```", text(page), re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -30,7 +36,7 @@ def test_snippets_run(page, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text(page))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -41,10 +47,70 @@ def test_distillation_example_learns():
     assert losses[-1] < losses[0] / 4
 
 
-def test_the_published_run_opens_whole(capsys):
-    from logitless.bench.__main__ import main
+NAMES = {
+    "`linear_logprobs`": "logitless",
+    "`linear_token_loss`": "logitless, one pass",
+    "Liger": "liger",
+    "TRL": "trl",
+    "verl fused": "verl-fused",
+    "verl unfused": "verl-unfused",
+    "torch.compile, with full logits": "torch.compile",
+    "PyTorch": "torch",
+    "Megatron": "megatron",
+}
 
-    path = ROOT / "docs" / "benchmarks.json"
-    assert main(["--load", str(path)]) == 0
-    rows = capsys.readouterr().out.split("### Every cell")[1].strip().splitlines()[2:]
-    assert len(rows) == len(json.loads(path.read_text())["cells"])
+
+@pytest.fixture(scope="module")
+def published():
+    return load(ROOT / "docs/benchmarks.json")
+
+
+def stored_cell(run, shape_name, case, row_name):
+    contender = NAMES.get(row_name, row_name)
+    if contender == "logitless, one pass":
+        case, contender = "one-pass", "logitless"
+    shape = next(cell.shape for cell in run.cells if cell.shape.name == shape_name)
+    return run.find(shape, case, contender)
+
+
+def tables(page, corner):
+    """The tables whose head starts with `corner`, as lists of rows without the rule under the head."""
+    for found in re.findall(rf"^{re.escape(corner)}.*\n(?:\|.*\n)+", text(page), re.MULTILINE):
+        head, _, *rows = ([entry.strip() for entry in line.split("|")[1:-1]] for line in found.splitlines())
+        yield [head, *rows]
+
+
+def rounded_like(figure, value):
+    return f"{value:.{len(figure.partition('.')[2])}f}"
+
+
+def test_the_readme_has_the_figures_of_the_stored_run(published):
+    ((_, *rows),) = tables(ROOT / "README.md", "| | Forward | Forward + backward |")
+    assert len(rows) >= 6
+    for name, forward, step, memory in rows:
+        cell = stored_cell(published, "A", "step", name)
+        assert (step, memory) == (f"{cell.ratio:.2f}", f"{cell.peak_mib / 1024:.1f} GiB"), name
+        if cell.case == "step":
+            assert forward == f"{stored_cell(published, 'A', 'forward', name).ratio:.2f}", name
+    readme = " ".join(text(ROOT / "README.md").split())
+    assert f"one {published.hardware.name.split()[1]}" in readme and f"{cell.shape.tokens} tokens" in readme
+
+
+def test_the_benchmarks_page_has_the_figures_of_the_stored_run(published):
+    page = ROOT / "docs/benchmarks.md"
+    found = list(tables(page, "| Forward"))
+    assert len(found) == 3
+    for (title, *shapes, _), *rows in found:
+        for label, *figures, peak in rows:
+            case, _, name = label.rstrip(" ¹²").rpartition(": ")
+            case = case.strip("`") or {"Forward": "forward", "Forward + backward": "step"}[title]
+            cells = [stored_cell(published, shape, case, name) for shape in shapes]
+            assert peak == f"{cells[0].peak_mib:.0f}", label
+            for figure, cell in zip(figures, cells, strict=True):
+                number = figure.strip("*")
+                assert number == (rounded_like(number, cell.ratio) if cell.ratio else cell.status), label
+                missed = cell.contender == "logitless" and not speed(published, cell).met
+                assert figure.startswith("**") == missed, label
+    ((options, figures),) = tables(page, "| `temperature` | `sum-p-squared` |")
+    costs = [speed(published, stored_cell(published, "A", name.strip("`"), "logitless")) for name in options]
+    assert figures == [f"{cost.value:.3f}" for cost in costs]
