@@ -1,13 +1,13 @@
-"""Numbers and size arithmetic that the kernels share with the op. This file does not need Triton."""
+"""Numbers and size arithmetic that the kernels share with the op. This file needs no Triton."""
 
-# Stands for a logit of -inf. It is finite, so that 0 × ABSENT and ABSENT − ABSENT are 0.
+# Stands for a logit of -inf. It is finite, so that 0 × ABSENT and ABSENT − ABSENT are 0 and not NaN.
 ABSENT = -1e38
 
 # exp() of anything lower is 0 in fp32. Clamping here keeps p·log p from becoming 0 × -inf.
 MIN_EXPONENT = -200.0
 
-# Buffers of token rows are padded with zeros to a multiple of this, which every tile size divides.
-ROW_MULTIPLE = 128
+# Buffers of packed tokens are padded with zeros to a multiple of this, which every tile size divides.
+SLOT_MULTIPLE = 128
 
 
 def ceil_div(size: int, block: int) -> int:
@@ -16,3 +16,8 @@ def ceil_div(size: int, block: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
+
+
+def runs(size: int, step: int) -> list[slice]:
+    """Cuts range(size) into slices of `step`; the last may be shorter."""
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]

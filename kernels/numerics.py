@@ -23,7 +23,7 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # which multiplies bf16 as if it were integers
+    if INTERPRETED:  # the interpreter would multiply bf16's bits as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     if PRECISION == "tf32":
         a, b = _round_to_tf32(a), _round_to_tf32(b)
@@ -33,7 +33,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds fp32 to DTYPE, to the nearest even."""
-    if INTERPRETED and tl.bfloat16 == DTYPE:  # which truncates
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -46,7 +46,7 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`narrow`, and back to fp32."""
     if not INTERPRETED and tl.bfloat16 == DTYPE and is_cuda():
-        # The conversion of a single number would share the slow unit of exp2. That of a pair does not.
+        # Converting one number runs on the same slow unit as exp2. Converting a pair (x and 0) does not.
         result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.float32, True, 1)
     else:
         result = narrow(x, DTYPE).to(tl.float32)

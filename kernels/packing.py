@@ -1,4 +1,7 @@
-"""Packs the tokens that need work into the first slots of a buffer. Their count stays on the device."""
+"""Packs the live tokens, those that need work, into the first rows (slots) of a buffer.
+
+Their count stays on the device, where the kernels read it, so skipping the other tokens needs no host sync.
+"""
 
 from typing import NamedTuple
 
@@ -7,25 +10,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .constants import ROW_MULTIPLE, ceil_div, round_up
+from .constants import SLOT_MULTIPLE, ceil_div, round_up
 from .numerics import LOG2_E
+from .operands import aligned, empty_operand
 
-_ROW_MULTIPLE = tl.constexpr(ROW_MULTIPLE)
+_SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
 
-class Rows(NamedTuple):
-    live_count: Tensor  # [2] int32: that count, and whether all their labels are in the vocabulary
+class Slots(NamedTuple):
+    """Which token lies in which slot, and what the kernels need to know of it."""
+
+    live_count: Tensor  # [2] int32: that count, and then whether all the live labels are in the vocabulary
     token: Tensor  # [slots] int32: the token in each slot
     slot: Tensor  # [slots] int32: each live token's slot
-    label: Tensor  # [slots] int32, counted from this rank's first row
-    rate: Tensor  # [slots] fp32: log₂(e) / T
+    label: Tensor  # [slots] int32, counted from this rank's first vocabulary row
+    rate: Tensor  # [slots] fp32: log₂(e) / T, which turns a logit into an exponent of 2
+
+
+class PackedHidden(NamedTuple):
+    """The hidden states of a run of slots."""
+
+    packed: Tensor  # left unwritten if `unpacked` can serve
+    unpacked: Tensor | None  # the same rows of the source, which serve when every token is live
+    first_slot: int
+    token_count: int  # of the whole source
 
 
 @triton.jit(do_not_specialize=["n", "ignore_index", "first_id", "vocab_size"])
-def _select(
+def _assign(
     labels: tl.tensor,
     inv_temperature: tl.tensor,
-    rows: Rows,
+    slots: Slots,
     n: tl.int32,
     ignore_index: tl.int64,
     first_id: tl.int32,
@@ -40,42 +55,41 @@ def _select(
         rate = tl.load(inv_temperature + token, mask=token < n) * LOG2_E
         live = (token < n) & (label != ignore_index)
         slot = count + tl.cumsum(live.to(tl.int32), 0) - 1
-        tl.store(rows.token + slot, token, mask=live)
-        tl.store(rows.slot + token, slot, mask=live)
-        tl.store(rows.label + slot, (label - first_id).to(tl.int32), mask=live)
-        tl.store(rows.rate + slot, rate, mask=live)
+        tl.store(slots.token + slot, token, mask=live)
+        tl.store(slots.slot + token, slot, mask=live)
+        tl.store(slots.label + slot, (label - first_id).to(tl.int32), mask=live)
+        tl.store(slots.rate + slot, rate, mask=live)
         count += tl.sum(live.to(tl.int32), 0)
         bad |= (live & ((label < 0) | (label >= vocab_size))).to(tl.int32)
-    padding = count + tl.arange(0, _ROW_MULTIPLE)
-    in_last_tile = padding < tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE
-    tl.store(rows.label + padding, -1, mask=in_last_tile)
-    tl.store(rows.rate + padding, 0.0, mask=in_last_tile)
-    tl.store(rows.live_count, count)
-    tl.store(rows.live_count + 1, 1 - tl.max(bad, 0))
+    padding = count + tl.arange(0, _SLOT_MULTIPLE)
+    in_last_tile = padding < tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE
+    tl.store(slots.label + padding, -1, mask=in_last_tile)
+    tl.store(slots.rate + padding, 0.0, mask=in_last_tile)
+    tl.store(slots.live_count, count)
+    tl.store(slots.live_count + 1, 1 - tl.max(bad, 0))
 
 
-def select_rows(labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int) -> Rows:
-    """The tokens whose label is not `ignore_index`, in order."""
+def assign_slots(labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int) -> Slots:
+    """Gives a slot, in order, to each token whose label is not `ignore_index`."""
     n = labels.shape[0]
-    slots = round_up(n, ROW_MULTIPLE)
-    token, slot, label = labels.new_empty(3, slots, dtype=torch.int32).unbind()
-    rows = Rows(token.new_empty(2), token, slot, label, inv_temperature.new_empty(slots))
+    slot_count = round_up(n, SLOT_MULTIPLE)
+    token, slot, label = labels.new_empty(3, slot_count, dtype=torch.int32).unbind()
+    slots = Slots(token.new_empty(2), token, slot, label, inv_temperature.new_empty(slot_count))
     labels, inv_temperature = aligned(labels), aligned(inv_temperature)
-    _select[(1,)](labels, inv_temperature, rows, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8)
-    return rows
+    _assign[(1,)](labels, inv_temperature, slots, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8)
+    return slots
 
 
-def aligned(x: Tensor) -> Tensor:
-    """Contiguous from a 16-byte boundary; Triton would compile a kernel again for any other address."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+def labels_are_valid(slots: Slots) -> Tensor:
+    return slots.live_count[1]
 
 
-@triton.jit(do_not_specialize=["first", "in_place_count"])
+@triton.jit(do_not_specialize=["first_slot", "in_place_count"])
 def _gather(
     source: tl.tensor,
     out: tl.tensor,
-    rows: Rows,
-    first: tl.int32,
+    slots: Slots,
+    first_slot: tl.int32,
     in_place_count: tl.int32,
     width: int,
     source_stride: int,
@@ -83,12 +97,12 @@ def _gather(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    count = tl.load(rows.live_count)
+    count = tl.load(slots.live_count)
     start = tl.program_id(0) * BLOCK_ROWS
-    if (count != in_place_count) & (first + start < tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE):
+    if (count != in_place_count) & (first_slot + start < tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE):
         row = start + tl.arange(0, BLOCK_ROWS)
-        live = first + row < count
-        token = tl.load(rows.token + first + row, mask=live, other=0).to(tl.int64)
+        live = first_slot + row < count
+        token = tl.load(slots.token + first_slot + row, mask=live, other=0).to(tl.int64)
         for column_start in range(0, width, BLOCK_COLUMNS):
             column = column_start + tl.arange(0, BLOCK_COLUMNS)[None, :]
             x = tl.load(
@@ -99,23 +113,29 @@ def _gather(
             tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, x, mask=column < width)
 
 
-def gather_rows(source: Tensor, rows: Rows, out: Tensor, first: int = 0, unless_all: bool = False) -> Tensor:
-    """Copies the rows of the slots from `first` on into `out`, with zeros after them to the end of a tile.
+def pack(
+    hidden: Tensor, slots: Slots, may_skip: bool, first_slot: int = 0, buffer: Tensor | None = None
+) -> PackedHidden:
+    """Copies the hidden states of the slots from `first_slot` on into `buffer`, then zeros to the end of a tile.
 
-    With `unless_all` it does nothing if every token is live, for a reader that then takes `source` itself.
+    With `may_skip` nothing is copied if every token is live, and the matmul reads `hidden` itself. Pass it only for
+    operands that are tensor descriptors: otherwise Triton would compile again for each number of rows in `hidden`.
     """
-    in_place_count = source.shape[0] if unless_all else -1
-    block_rows, block_columns = (4, 1024) if source.shape[1] > 256 else (32, 128)
-    _gather[(ceil_div(out.shape[0], block_rows),)](
-        source,
-        out,
-        rows,
-        first,
-        in_place_count,
-        source.shape[1],
-        source.stride(0),
-        out.stride(0),
+    token_count, h = hidden.shape
+    if buffer is None:
+        buffer = empty_operand(hidden, round_up(token_count, SLOT_MULTIPLE), h)
+    block_rows, block_columns = (4, 1024) if h > 256 else (32, 128)
+    _gather[(ceil_div(buffer.shape[0], block_rows),)](
+        hidden,
+        buffer,
+        slots,
+        first_slot,
+        token_count if may_skip else -1,
+        h,
+        hidden.stride(0),
+        buffer.stride(0),
         block_rows,
         block_columns,
     )
-    return out
+    unpacked = hidden[first_slot : first_slot + buffer.shape[0]] if may_skip else None
+    return PackedHidden(buffer, unpacked, first_slot, token_count)

@@ -12,14 +12,14 @@ from .numerics import ABSENT, round_to, tanh
 class Transform(NamedTuple):
     """A step that is None is compiled out."""
 
-    regain: Any  # see `regain_for`
-    bias: Any  # [columns], contiguous
+    compensation: Any  # see `compensation_for`
+    bias: Any  # one per column of the product, contiguous
     round_like: Any  # an empty tensor of the dtype to round to
     scale: Any
     softcap: Any
 
 
-def regain_for(tiles: Tiles, h: int) -> float | None:
+def compensation_for(tiles: Tiles, h: int) -> float | None:
     """The factor that gives W·h back what it loses, on average, to tensor cores that truncate each partial sum.
 
     Up to H = 4096 the loss is too small to be worth a multiplication.
@@ -29,21 +29,21 @@ def regain_for(tiles: Tiles, h: int) -> float | None:
 
 @triton.jit
 def _rounded_product(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """A plain product could fuse with backward's x − M, and give other bits there than in forward."""
+    """x·factor, rounded. The compiler could fuse a plain product with backward's x − M, and so change its bits."""
     return tl.fma(x, factor, 0.0)
 
 
 @triton.jit
 def to_logits(x: tl.tensor, columns: tl.tensor, real: tl.tensor, transform: Transform) -> tl.tensor:
     """`columns` and `real` (whether the column exists) broadcast against x."""
-    # A logit can be -inf by right: from the bias, or from below fp16's range.
+    # A logit of -inf bans its token. It can come from the bias, or from rounding a very low logit to fp16.
     MAY_BAN: tl.constexpr = transform.bias is not None or (
         transform.round_like is not None and transform.round_like.dtype.element_ty == tl.float16
     )
-    if transform.regain is not None:
-        x = _rounded_product(x, transform.regain)
+    if transform.compensation is not None:
+        x = _rounded_product(x, transform.compensation)
     if transform.softcap is not None or MAY_BAN:
-        x += x * 0  # an overflow becomes NaN, which can pass neither for the cap nor for a ban
+        x += x * 0  # turns inf into NaN, so that softcap or a -inf bias cannot hide an overflow
     if transform.bias is not None:
         x += tl.load(transform.bias + columns, mask=real, other=0).to(tl.float32)
     if transform.round_like is not None:

@@ -1,4 +1,4 @@
-"""The two-pass op."""
+"""`linear_logprobs`, the op with a forward and a backward pass over the vocabulary."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .arguments import Call, parse, unwired
-from .core.autograd import score
+from .core.autograd import eager_forward
+from .core.custom_ops import traced_forward
 from .core.wiring import WiredWeight
 from .result import LogProbs, assemble, unflatten
 
@@ -96,5 +97,10 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def flat_logprobs(call: Call) -> LogProbs:
-    values, scores = score(call.inputs, call.options, call.wiring)
-    return assemble(values, scores, call.inputs, call.options, call.support_width)
+    if torch.compiler.is_compiling() and call.wiring.grad_buffer is None:
+        outputs = traced_forward(call.inputs, call.options)
+    elif torch.compiler.is_dynamo_compiling():  # a graph cannot hold the trainer's callbacks
+        outputs = torch.compiler.disable(eager_forward)(call.inputs, call.options, call.wiring)
+    else:
+        outputs = eager_forward(call.inputs, call.options, call.wiring)
+    return assemble(outputs, call)

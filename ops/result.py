@@ -1,14 +1,15 @@
-"""The public result, and the per-token arithmetic that builds it from the merged scores."""
+"""The public result, and the per-token arithmetic that builds it from the forward pass's outputs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any, cast
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..kernels.constants import ABSENT
-from .core.types import Differentiable, Inputs, Options, Scores, Statistics
+from ..kernels.statistics import TokenStats
+from .arguments import Call
+from .core.types import Outputs
 
 
 @dataclass(frozen=True)
@@ -40,50 +41,43 @@ class LogProbs:
 # Stored files name the class by this module, and torch.load(weights_only=True) compares that name with this one.
 LogProbs.__module__ = "logitless._result"
 
-# DDP and FSDP look through a module's output for the tensors on which to hang their gradient reduction.
+# This makes it a pytree. DDP and FSDP search a module's output for tensors, and hook their gradient reduction to those.
 torch.export.register_dataclass(LogProbs, serialized_type_name="logitless.LogProbs")
 
 
-def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
-    """Applies `function` to each field that is set, taken from all the results at once."""
-    columns = [[getattr(result, field.name) for result in results] for field in fields(results[0])]
-    values: list[Any] = [None if column[0] is None else function(*column) for column in columns]
-    return LogProbs(*values)
-
-
 def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:
-    return result if len(shape) == 1 else map_fields(lambda x: x.reshape(shape + x.shape[1:]), result)
+    return result if len(shape) == 1 else tree_map(lambda x: x.reshape(shape + x.shape[1:]), result)
 
 
-def assemble(values: Differentiable, scores: Scores, inputs: Inputs, options: Options, support_width: int) -> LogProbs:
-    """The flat result. The first `support_width` picked ids are the label and its support; the rest are scored."""
-    statistics = Statistics(*scores.statistics.unbind())
-    log_probs, log_sum = cast(Tensor, values.log_probs), cast(Tensor, values.log_sum)
+def assemble(outputs: Outputs, call: Call) -> LogProbs:
+    """The result for the flat tokens."""
+    inputs, options, support_width = call.inputs, call.options, call.support_width
+    stats = TokenStats(*outputs.stats.unbind())
+    log_probs = outputs.log_probs
 
     def log_probs_of(logits: Tensor, log_sum: Tensor) -> Tensor:
-        shifted = (logits - statistics.maximum[:, None]) * inputs.inv_temperature[:, None]
+        shifted = (logits - stats.maximum[:, None]) * inputs.inv_temperature[:, None]
         return (shifted - log_sum[:, None]).clamp(max=0)
 
-    id_scores = top_ids = top_log_probs = None
-    if scores.top_logits is not None and scores.top_ids is not None:
+    scores = top_ids = top_log_probs = None
+    if options.top_k:
         scored = (inputs.labels != options.ignore_index)[:, None]
-        top_ids = torch.where(scored, scores.top_ids, 0).long()
-        top_log_probs = torch.where(scored, log_probs_of(scores.top_logits, statistics.log_sum), 0)
-    if inputs.ids is not None and values.picked is not None:
-        ids, picked = inputs.ids, values.picked
-        if ids.shape[1] > support_width:
-            id_scores = log_probs_of(picked[:, support_width:], log_sum)
+        top_ids = torch.where(scored, outputs.top_ids, 0).long()
+        top_log_probs = torch.where(scored, log_probs_of(outputs.top_logits, stats.log_sum), 0)
+    if inputs.ids is not None:
+        support_ids, score_ids = inputs.ids[:, :support_width], inputs.ids[:, support_width:]
+        if score_ids.shape[1]:
+            scores = log_probs_of(outputs.picked[:, support_width:], outputs.log_sum)
             # The label's own log-prob keeps its relative accuracy near 0.
-            is_label = ids[:, support_width:] == inputs.labels[:, None]
-            id_scores = torch.where(is_label, log_probs[:, None], id_scores)
-            id_scores = torch.where(ids[:, support_width:] >= 0, id_scores, 0)
+            scores = torch.where(score_ids == inputs.labels[:, None], log_probs[:, None], scores)
+            scores = torch.where(score_ids >= 0, scores, 0)
         if support_width:
-            log_probs = _renormalize(picked[:, :support_width], ids[:, :support_width], inputs.inv_temperature)
+            log_probs = _renormalize(outputs.picked[:, :support_width], support_ids, inputs.inv_temperature)
     return LogProbs(
         log_probs=log_probs,
-        entropy=values.entropy if options.entropy else None,
-        sum_p_squared=statistics.sum_p_squared.clone() if options.sum_p_squared else None,
-        scores=id_scores,
+        entropy=outputs.entropy if options.entropy else None,
+        sum_p_squared=stats.sum_p_squared.clone() if options.sum_p_squared else None,
+        scores=scores,
         top_ids=top_ids,
         top_log_probs=top_log_probs,
     )

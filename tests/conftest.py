@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from logitless.ops.warn import warn_once
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it must be set before any is imported.
@@ -39,12 +41,18 @@ def small_budgets(monkeypatch):
         "ops.backends.fused.SLAB_BYTES": 0,
         "kernels.forward.scan.SCRATCH_BYTES": 0,
         "kernels.forward.scan.TOP_K_BYTES": 0,
-        "ops.token_loss.KEPT_BYTES": 0,
-        "ops.backends.unfused.SLAB_BYTES": 200_000,
+        "ops.core.one_pass.KEPT_BYTES": 0,
         "ops.backends.unfused.BLOCK_TOKENS": 64,
-        "ops.backends.unfused.BLOCK_COLUMNS": 100,
+        "ops.backends.unfused.BLOCK_ROWS": 100,
+        "ops.backends.unfused.BLOCK_HIDDEN": 32,
     }.items():
         monkeypatch.setattr(f"logitless.{name}", value)
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    """Each test hears the warnings that a process gives only once."""
+    warn_once.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..matmul.launch import Epilogue, Packed, is_aligned, matmul
+from ..matmul.launch import Epilogue, matmul
 from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
-from ..packing import Rows
+from ..operands import is_operand
+from ..packing import PackedHidden, Slots
 
 
 class Output(NamedTuple):
@@ -57,16 +58,18 @@ def _emit_tile(output: Output, output_rows: tl.tensor, x: tl.tensor, tile: Tile)
     return _emit(output, x, output_rows, tile.columns, tile.rows < tile.m)
 
 
-def hidden_grad(slab: Tensor, weight: Tensor, rows: Rows, output: Output, tiles: Tiles) -> None:
-    epilogue = Epilogue(_output_rows, _emit_tile, output._replace(token=rows.token))
-    matmul(HIDDEN_GRAD, slab, weight, rows, epilogue, tiles)
+def hidden_grad(slab: Tensor, weight: Tensor, slots: Slots, output: Output, tiles: Tiles) -> None:
+    epilogue = Epilogue(_output_rows, _emit_tile, output._replace(token=slots.token))
+    matmul(HIDDEN_GRAD, slab, weight, slots, epilogue, tiles)
 
 
-def weight_grad(slab: Tensor, hidden: Packed, rows: Rows, output: Output, tiles: Tiles, share_device: bool) -> None:
+def weight_grad(
+    slab: Tensor, hidden: PackedHidden, slots: Slots, output: Output, tiles: Tiles, share_device: bool
+) -> None:
     out = None
-    if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_aligned(output.write_to):
+    if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_operand(output.write_to):
         out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background
-    matmul(WEIGHT_GRAD, slab, hidden, rows, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
+    matmul(WEIGHT_GRAD, slab, hidden, slots, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
 
 
 @triton.jit
@@ -103,14 +106,14 @@ def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tens
     _sparse_product[grid](starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024)
 
 
-def sparse_hidden_grad(columns: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:
-    """For a gradient that is `values` at the [N, P] `columns` (-1 for none) and 0 elsewhere."""
-    starts = torch.arange(0, columns.numel() + 1, columns.shape[1], device=columns.device)
-    _launch_sparse(starts, columns, values, weight, output)
+def pinned_hidden_grad(pin_rows: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:
+    """For a logit gradient that is `values` at the [N, P] vocabulary rows `pin_rows` (-1 for none) and 0 elsewhere."""
+    starts = torch.arange(0, pin_rows.numel() + 1, pin_rows.shape[1], device=pin_rows.device)
+    _launch_sparse(starts, pin_rows, values, weight, output)
 
 
-def sparse_weight_grad(columns: Tensor, values: Tensor, hidden: Tensor, count: int, output: Output) -> None:
-    """The same gradient's transpose, `count` rows of it."""
-    ordered, order = columns.flatten().sort(stable=True)
-    starts = torch.searchsorted(ordered, torch.arange(count + 1, device=columns.device))
-    _launch_sparse(starts, order // columns.shape[1], values.flatten()[order], hidden, output)
+def pinned_weight_grad(pin_rows: Tensor, values: Tensor, hidden: Tensor, vocab_rows: int, output: Output) -> None:
+    """For the same logit gradient. Sorting the pins by vocabulary row gives each row of dW one writer."""
+    ordered, order = pin_rows.flatten().sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(vocab_rows + 1, device=pin_rows.device))
+    _launch_sparse(starts, order // pin_rows.shape[1], values.flatten()[order], hidden, output)

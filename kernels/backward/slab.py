@@ -6,16 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import ROW_MULTIPLE, ceil_div
-from ..forward.scan import Kept
-from ..matmul.launch import Epilogue, Packed, matmul
+from ..constants import SLOT_MULTIPLE, ceil_div
+from ..forward.scan import KeptExponents
+from ..matmul.launch import Epilogue, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import LN_2, MIN_EXPONENT, narrow
-from ..packing import Rows
+from ..packing import PackedHidden, Slots
 from ..transform import Transform, softcap_slope, to_logits
 
-_ROW_MULTIPLE = tl.constexpr(ROW_MULTIPLE)
+_SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
 
 class Coefficients(NamedTuple):
@@ -24,7 +24,7 @@ class Coefficients(NamedTuple):
     rate: Any
     maximum: Any
     a: Any
-    b: Any  # None if the entropy has no gradient
+    b: Any = None  # None if the entropy has no gradient
 
 
 class _Arguments(NamedTuple):
@@ -33,15 +33,15 @@ class _Arguments(NamedTuple):
 
 
 @triton.jit
-def _load_rows(args: _Arguments, rows: tl.tensor) -> tl.tuple:
+def _load_coefficients(args: _Arguments, slot: tl.tensor) -> tl.tuple:
     c = args.coefficients
-    a = tl.load(c.a + rows)
-    return tl.load(c.rate + rows), tl.load(c.maximum + rows), a, a if c.b is None else tl.load(c.b + rows) * LN_2
+    a = tl.load(c.a + slot)
+    return tl.load(c.rate + slot), tl.load(c.maximum + slot), a, a if c.b is None else tl.load(c.b + slot) * LN_2
 
 
 @triton.jit
-def _load_tile_rows(args: _Arguments, tile: Tile) -> tl.tuple:
-    return _load_rows(args, tile.rows)
+def _load_tile_coefficients(args: _Arguments, tile: Tile) -> tl.tuple:
+    return _load_coefficients(args, tile.rows)
 
 
 @triton.jit
@@ -57,16 +57,16 @@ def _gradient(args: _Arguments, a: tl.tensor, b: tl.tensor, x: tl.tensor, expone
 
 
 @triton.jit
-def _from_product(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
-    rate, maximum, a, b = per_row
+def _from_product(args: _Arguments, per_token: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
+    rate, maximum, a, b = per_token
     x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, args.transform)
     return _gradient(args, a[:, None], b[:, None], x, (x - maximum[:, None]) * rate[:, None])
 
 
 def recompute_slab(
-    hidden: Packed,
+    hidden: PackedHidden,
     weight: Tensor,
-    rows: Rows,
+    slots: Slots,
     coefficients: Coefficients,
     transform: Transform,
     tiles: Tiles,
@@ -74,13 +74,13 @@ def recompute_slab(
 ) -> None:
     """The forward pass's matmul again, so that every logit has the bits that it had there."""
     args = _Arguments(coefficients, transform)
-    matmul(LOGITS, hidden, weight, rows, Epilogue(_load_tile_rows, _from_product, args), tiles, slab)
+    matmul(LOGITS, hidden, weight, slots, Epilogue(_load_tile_coefficients, _from_product, args), tiles, slab)
 
 
 @triton.jit
 def _from_kept(
     args: _Arguments,
-    kept: Kept,
+    kept: KeptExponents,
     sources: tl.tensor,
     live_count: tl.tensor,
     slab: tl.tensor,
@@ -90,16 +90,17 @@ def _from_kept(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    # In place, and rows without gradient drop out. A row only ever moves up, and one block walks down its strip.
+    # This works in place, although tokens without gradient drop out and the others move to earlier slots. It is safe
+    # because each block owns a strip of columns and walks down it, so it only overwrites what it has read.
     first = tl.program_id(0) * BLOCK_COLUMNS
     columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
     count = tl.load(live_count)
-    for start in range(0, tl.cdiv(count, _ROW_MULTIPLE) * _ROW_MULTIPLE, BLOCK_ROWS):
+    for start in range(0, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE, BLOCK_ROWS):
         slot = start + tl.arange(0, BLOCK_ROWS)[:, None]
         source = tl.load(sources + slot)
         inside = (slot < count) & (columns < stride)
         exponent = tl.load(kept.exponents + source.to(tl.int64) * stride + columns, mask=inside, other=0)
-        rate, maximum, a, b = _load_rows(args, slot)
+        rate, maximum, a, b = _load_coefficients(args, slot)
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source, mask=slot < count, other=0)
         exponent = exponent.to(tl.float32) + (m - maximum) * rate
         dx = _gradient(args, a, b, tl.where(slot < count, maximum + exponent / rate, 0), exponent)
@@ -109,15 +110,15 @@ def _from_kept(
 
 
 def convert_kept(
-    kept: Kept, rows: Rows, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
+    kept: KeptExponents, slots: Slots, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
 ) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
-    sources = kept.rows.slot[rows.token.clamp(0, len(rows.token) - 1)]  # anything, past the live slots
+    sources = kept.slots.slot[slots.token.clamp(0, len(slots.token) - 1)]  # past the live slots it holds anything
     _from_kept[(ceil_div(slab.shape[1], 128),)](
         _Arguments(coefficients, transform),
         kept,
         sources,
-        rows.live_count,
+        slots.live_count,
         slab,
         slab.stride(0),
         kept.m.stride(0),
@@ -128,24 +129,24 @@ def convert_kept(
     )
 
 
-@triton.jit(do_not_specialize=["first_id", "columns", "width"])
+@triton.jit(do_not_specialize=["first_id", "vocab_rows", "pin_count"])
 def _pin(
     ids: tl.tensor,
     values: tl.tensor,
-    rows: Rows,
+    slots: Slots,
     slab: tl.tensor,
     first_id: tl.int32,
-    columns: tl.int32,
-    width: tl.int32,
+    vocab_rows: tl.int32,
+    pin_count: tl.int32,
     stride: int,
     BLOCK: tl.constexpr,
 ) -> None:
     pin = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    slot = pin // width
-    live = slot < tl.load(rows.live_count)
-    at = tl.load(rows.token + slot, mask=live, other=0).to(tl.int64) * width + pin % width
+    slot = pin // pin_count
+    live = slot < tl.load(slots.live_count)
+    at = tl.load(slots.token + slot, mask=live, other=0).to(tl.int64) * pin_count + pin % pin_count
     column = tl.load(ids + at, mask=live, other=-1) - first_id
-    inside = (column >= 0) & (column < columns)
+    inside = (column >= 0) & (column < vocab_rows)
     tl.store(
         slab + slot * stride + column,
         narrow(tl.load(values + at, mask=inside), slab.dtype.element_ty),
@@ -153,8 +154,8 @@ def _pin(
     )
 
 
-def pin(ids: Tensor, values: Tensor, rows: Rows, first_id: int, slab: Tensor) -> None:
+def pin(ids: Tensor, values: Tensor, slots: Slots, first_id: int, slab: Tensor) -> None:
     """Overwrites the slab's entries at the [N, P] `ids` that fall inside it. Its first column is `first_id`."""
     _pin[(ceil_div(ids.numel(), 512),)](
-        ids, values, rows, slab, first_id, slab.shape[1], ids.shape[1], slab.stride(0), BLOCK=512
+        ids, values, slots, slab, first_id, slab.shape[1], ids.shape[1], slab.stride(0), BLOCK=512
     )

@@ -1,10 +1,7 @@
-"""Merges the statistics of parts of the vocabulary: first a rank's tiles, then the ranks.
+"""Merges the partial sums of parts of the vocabulary: first those of a rank's tiles, then those of the ranks.
 
-A part holds m, s, t and q of its logits, the label's left out (docs/how-it-works.md). The order of every sum
-depends on the vocabulary alone, which is what makes a token's result independent of its batch.
+The order of every sum depends on the vocabulary alone, which makes a token's result independent of its batch.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,28 +9,25 @@ from torch import Tensor
 
 from ..constants import ceil_div
 from ..numerics import ABSENT, LOG2_E, log1p
-from ..packing import Rows, aligned
+from ..operands import aligned, static
+from ..packing import Slots
+from ..statistics import PartialSums, TokenStats
 
-
-class Parts(NamedTuple):
-    """Each is [parts, tokens], or None if it is not needed."""
-
-    m: Any
-    s: Any
-    t: Any
-    q: Any
+# Each field's row in a stacked [fields, N] tensor. A pointer for each would change its alignment with N.
+_ROW_OF = static(PartialSums(*range(len(PartialSums._fields))))
 
 
 @triton.jit
 def _merge(
-    parts: Parts,
+    parts: PartialSums,
     count: tl.tensor,
     stride: tl.tensor,
     token: tl.tensor,
     live: tl.tensor,
     rate: tl.tensor,
     BLOCK: tl.constexpr,
-) -> Parts:
+) -> tl.tuple:
+    """m, s, t and q over `count` parts, which lie `stride` apart. A sum whose pointer is None comes out as 0."""
     top = tl.full([BLOCK, token.shape[0]], ABSENT, tl.float32)
     for start in range(0, count, BLOCK):
         part = start + tl.arange(0, BLOCK)[:, None]
@@ -52,58 +46,66 @@ def _merge(
             t += w * tl.load(parts.t + at, mask=inside, other=0) + share * below
         if parts.q is not None:
             q += w * w * tl.load(parts.q + at, mask=inside, other=0)
-    return Parts(m, tl.sum(s, 0), tl.sum(t, 0), tl.sum(q, 0))
+    return m, tl.sum(s, 0), tl.sum(t, 0), tl.sum(q, 0)
 
 
-@triton.jit(do_not_specialize=["first", "n", "columns", "tile_count"])
+@triton.jit(do_not_specialize=["first_slot", "n", "vocab_rows", "tile_count"])
 def _merge_tiles(
-    parts: Parts,
-    label_logit: tl.tensor,
-    rows: Rows,
-    partial: tl.tensor,
-    first: tl.int32,
+    tile_sums: PartialSums,
+    slots: Slots,
+    shard_sums: tl.tensor,
+    first_slot: tl.int32,
     n: tl.int64,
-    columns: tl.int32,
+    vocab_rows: tl.int32,
     tile_count: tl.int32,
     stride: int,
+    ROW_OF: PartialSums,
     BLOCK: tl.constexpr,
 ) -> None:
-    count = tl.load(rows.live_count) - first
+    count = tl.load(slots.live_count) - first_slot
     if tl.program_id(0) * BLOCK < count:
-        row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        live = row < count
-        # Whole tiles of rows were written, so these loads need no mask and can be wide.
-        merged = _merge(parts, tile_count, stride, row, row >= 0, tl.load(rows.rate + first + row), 256)
-        label = tl.load(rows.label + first + row)
-        out = partial + tl.load(rows.token + first + row, mask=live, other=0)
-        for i in tl.static_range(4):
-            tl.store(out + i * n, merged[i], mask=live)
-        tl.store(out + 4 * n, tl.load(label_logit + row, mask=(label >= 0) & (label < columns), other=0), mask=live)
+        slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        live = slot < count
+        # The matmul wrote whole tiles of slots, so these loads need no mask and can be wide.
+        m, s, t, q = _merge(
+            tile_sums, tile_count, stride, slot, slot >= 0, tl.load(slots.rate + first_slot + slot), 256
+        )
+        label = tl.load(slots.label + first_slot + slot)
+        out = shard_sums + tl.load(slots.token + first_slot + slot, mask=live, other=0)
+        tl.store(out + ROW_OF.m * n, m, mask=live)
+        tl.store(out + ROW_OF.s * n, s, mask=live)
+        tl.store(out + ROW_OF.t * n, t, mask=live)
+        tl.store(out + ROW_OF.q * n, q, mask=live)
+        has_label = (label >= 0) & (label < vocab_rows)
+        tl.store(
+            out + ROW_OF.label_logit * n, tl.load(tile_sums.label_logit + slot, mask=has_label, other=0), mask=live
+        )
 
 
-def merge_tiles(
-    parts: Parts, label_logit: Tensor, rows: Rows, first: int, slots: int, columns: int, partial: Tensor
-) -> None:
-    """Writes the tokens of `slots` slots from `first` on into `partial`, [5, N]."""
-    tile_count, stride = parts.m.shape
-    _merge_tiles[(ceil_div(slots, 16),)](
-        parts,
-        label_logit,
-        rows,
-        partial,
-        first,
-        partial.shape[1],
-        columns,
+def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: int, shard_sums: Tensor) -> None:
+    """Fills the stacked `shard_sums` for the tokens in a `chunk` of the slots.
+
+    The fields of `tile_sums` are [tiles, slots of the chunk], but for `label_logit`, which only one tile writes.
+    """
+    tile_count, stride = tile_sums.m.shape
+    _merge_tiles[(ceil_div(chunk.stop - chunk.start, 16),)](
+        tile_sums,
+        slots,
+        shard_sums,
+        chunk.start,
+        shard_sums.shape[1],
+        vocab_rows,
         tile_count,
         stride,
+        _ROW_OF,
         BLOCK=16,
         num_warps=8,
     )
 
 
 @triton.jit(do_not_specialize=["n", "ranks", "stride", "ignore_index"])
-def _finish(
-    partials: tl.tensor,
+def _merge_ranks(
+    rank_sums: tl.tensor,
     labels: tl.tensor,
     inv_temperature: tl.tensor,
     out: tl.tensor,
@@ -111,44 +113,57 @@ def _finish(
     ranks: tl.int32,
     stride: tl.int64,
     ignore_index: tl.int64,
+    ROW_OF: PartialSums,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     scored = (token < n) & (tl.load(labels + token, mask=token < n, other=0) != ignore_index)
     c = tl.load(inv_temperature + token, mask=scored, other=1)
-    parts = Parts(partials, partials + n, partials + 2 * n, partials + 3 * n)
+    parts = PartialSums(
+        m=rank_sums + ROW_OF.m * n,
+        s=rank_sums + ROW_OF.s * n,
+        t=rank_sums + ROW_OF.t * n,
+        q=rank_sums + ROW_OF.q * n,
+        label_logit=rank_sums + ROW_OF.label_logit * n,
+    )
     m, s, t, q = _merge(parts, ranks, stride, token, scored, c * LOG2_E, 1)
     label_logit = tl.zeros_like(m)
     for rank in range(ranks):
-        label_logit += tl.load(partials + rank * stride + 4 * n + token, mask=scored, other=0)
+        label_logit += tl.load(parts.label_logit + rank * stride + token, mask=scored, other=0)
 
+    # The label joins last, so that log1p can keep a log-prob near 0 accurate.
     maximum = tl.maximum(m, label_logit)
     w, label_shift = tl.exp((m - maximum) * c), (label_logit - maximum) * c
     others, own = w * s, tl.exp(label_shift)
     total = others + own
     log_sum = tl.where(label_logit >= m, log1p(others), tl.log(total))
     weighted = w * t + others * (m - maximum) + own * (label_logit - maximum)
-    log_prob = tl.where(label_logit == ABSENT, float("-inf"), label_shift - log_sum)
-    entropy = log_sum - weighted * c / total
-    sum_p_squared = (w * w * q + own * own) / (total * total)
-    results = (log_prob, entropy, maximum, log_sum, sum_p_squared, label_logit)
-    for i in tl.static_range(6):
-        tl.store(out + i * n + token, tl.where(scored, results[i], 0), mask=token < n)
+    stats = TokenStats(
+        log_probs=tl.where(label_logit == ABSENT, float("-inf"), label_shift - log_sum),
+        entropy=log_sum - weighted * c / total,
+        maximum=maximum,
+        log_sum=log_sum,
+        sum_p_squared=(w * w * q + own * own) / (total * total),
+        label_logit=label_logit,
+    )
+    for row in tl.static_range(len(stats)):
+        tl.store(out + row * n + token, tl.where(scored, stats[row], 0), mask=token < n)
 
 
-def finish(partials: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_index: int) -> Tensor:
-    """[ranks, 5, N] to [6, N]: log-prob, entropy, M, log Z, Σp² and the label's logit."""
-    ranks, _, n = partials.shape
-    out = partials.new_empty(6, n)
-    _finish[(ceil_div(n, 128),)](
-        partials,
+def merge_ranks(rank_sums: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_index: int) -> Tensor:
+    """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
+    ranks, _, n = rank_sums.shape
+    out = rank_sums.new_empty(len(TokenStats._fields), n)
+    _merge_ranks[(ceil_div(n, 128),)](
+        rank_sums,
         aligned(labels),
         aligned(inv_temperature),
         out,
         n,
         ranks,
-        partials.stride(0),
+        rank_sums.stride(0),
         ignore_index,
+        _ROW_OF,
         BLOCK=128,
     )
     return out

@@ -1,4 +1,4 @@
-"""The forward pass over a rank's vocabulary rows: each tile of logits becomes a few numbers a token."""
+"""The forward pass over a rank's vocabulary rows: each tile of logits is reduced to per-token partial sums."""
 
 from typing import Any, NamedTuple
 
@@ -7,54 +7,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import ROW_MULTIPLE, ceil_div, round_up
-from ..matmul.launch import Epilogue, empty_operand, matmul, pack
+from ..constants import SLOT_MULTIPLE, ceil_div, round_up, runs
+from ..matmul.launch import Epilogue, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import ABSENT
-from ..packing import Rows
+from ..operands import empty_operand
+from ..packing import Slots, pack
+from ..statistics import PartialSums
 from ..transform import Transform, to_logits
-from .merge import Parts, merge_tiles
-from .top_k import Candidates, empty_candidates, record_candidates, select_top
+from .merge import merge_tiles
+from .top_k import Candidates, Top, empty_candidates, record_candidates, select_top
 
 # Tokens go through in chunks, whose scratch memory stays within these.
 SCRATCH_BYTES = 48 * 2**20
 TOP_K_BYTES = 320 * 2**20
 
 
-class Kept(NamedTuple):
-    """The logits of a forward pass, for a gradient without a second matmul.
+class KeptExponents(NamedTuple):
+    """The logits of a forward pass, kept so that their gradient needs no second matmul.
 
-    Relative to its tile's maximum, a logit that matters is near 0, where fp16 is fine. The logit itself in
+    Relative to its tile's maximum, a logit that matters is near 0, where fp16 is precise. The logit itself in
     16 bits would be off by several percent of its probability.
     """
 
     exponents: Tensor  # [slots, V]: (x − m)·rate, in fp16 or, for fp32 operands, fp32
     m: Tensor  # [tiles, slots]
-    rows: Rows
+    slots: Slots
 
 
 class _Arguments(NamedTuple):
     label: Any
     rate: Any
     transform: Transform
-    parts: Parts
-    stride: Any  # of parts and candidates
-    label_logit: Any
+    sums: PartialSums  # a sum that is None is compiled out
+    stride: Any  # from one tile's sums and candidates to the next's
     candidates: Candidates
 
 
 @triton.jit
-def _load_rows(args: _Arguments, tile: Tile) -> tl.tuple:
+def _load_tokens(args: _Arguments, tile: Tile) -> tl.tuple:
     label = tl.load(args.label + tile.rows)
     has_label = (label >= tile.first_column) & (label < tile.first_column + tile.columns.shape[0])
     return tl.load(args.rate + tile.rows), label, has_label, tl.max(has_label.to(tl.int32), 0) > 0
 
 
 @triton.jit
-def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
+def _reduce_tile(args: _Arguments, per_token: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
     rows, columns, first = tile.rows, tile.columns, tile.first_column
-    rate, label, has_label, any_label = per_row
+    rate, label, has_label, any_label = per_token
     at = first // x.shape[1] * args.stride + rows
     real = columns[None, :] < tile.n
     x = to_logits(x, columns[None, :], real, args.transform)
@@ -64,51 +65,57 @@ def _summarize(args: _Arguments, per_row: tl.tuple, x: tl.tensor, tile: Tile) ->
     record_candidates(args.candidates, x, rows, columns, at)
     if any_label:
         is_label = columns[None, :] == label[:, None]
-        tl.store(args.label_logit + rows, tl.sum(tl.where(is_label, x, 0), 1), mask=has_label)
+        tl.store(args.sums.label_logit + rows, tl.sum(tl.where(is_label, x, 0), 1), mask=has_label)
         x = tl.where(is_label, ABSENT, x)
 
     m = tl.max(x, 1)
-    below = x - m[:, None]  # before scaling: the residue of one fused multiply-add overflows at tiny T
+    # Subtract, then scale. As one multiply-add, the maximum would keep a rounding error that overflows at a tiny T.
+    below = x - m[:, None]
     exponent = below * rate[:, None]
     u = tl.exp2(exponent)
-    # All sums come before any store, which is a branch that would keep the whole of u in registers.
-    statistics = (m, tl.sum(u, 1), tl.sum(u * below, 1), tl.sum(u * u, 1))
-    for i in tl.static_range(4):
-        if args.parts[i] is not None:
-            tl.store(args.parts[i] + at, statistics[i])
+    # All sums come before any store. A store compiles to a branch, across which all of u would stay in registers.
+    s, t, q = tl.sum(u, 1), tl.sum(u * below, 1), tl.sum(u * u, 1)
+    tl.store(args.sums.m + at, m)
+    tl.store(args.sums.s + at, s)
+    if args.sums.t is not None:
+        tl.store(args.sums.t + at, t)
+    if args.sums.q is not None:
+        tl.store(args.sums.q + at, q)
     return exponent
 
 
-def _chunk_slots(slots: int, budget: int, bytes_per_slot: int, tiles: Tiles) -> int:
-    most = max(ROW_MULTIPLE, budget // bytes_per_slot)
-    if slots <= most:
-        return slots
+def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, tiles: Tiles) -> int:
+    """The most slots that fit the budget, in whole groups of tiles if one fits."""
+    most = max(SLOT_MULTIPLE, budget // bytes_per_slot)
+    if slot_count <= most:
+        return slot_count
     group = tiles.group * tiles.m
-    return most - most % (group if most >= group else ROW_MULTIPLE)
+    return most - most % (group if most >= group else SLOT_MULTIPLE)
 
 
 def scan(
     hidden: Tensor,
     weight: Tensor,
-    rows: Rows,
+    slots: Slots,
     transform: Transform,
     tiles: Tiles,
     *,
     entropy: bool,
     sum_p_squared: bool,
-    top: tuple[Tensor, Tensor] | None,
+    top: Top | None,
     keep: bool,
-) -> tuple[Tensor, Kept | None]:
-    """Returns the [5, N] partial statistics, and fills `top`, the [N, K] best logits and their columns."""
-    slots, columns = rows.token.shape[0], weight.shape[0]
-    tile_count = ceil_div(columns, tiles.n)
-    k = 0 if top is None else top[0].shape[1]
+) -> tuple[Tensor, KeptExponents | None]:
+    """Returns the stacked `PartialSums` of all of `weight`'s rows, and fills `top`."""
+    slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
+    tile_count = ceil_div(vocab_rows, tiles.n)
+    needed = {"m": True, "s": True, "t": entropy, "q": sum_p_squared}
+    k = 0 if top is None else top.logits.shape[1]
     if k > 1:
-        chunk = _chunk_slots(slots, TOP_K_BYTES, 4 * round_up(columns, tiles.n), tiles)
+        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * round_up(vocab_rows, tiles.n), tiles)
     elif keep:
-        chunk = slots
+        size = slot_count
     else:
-        chunk = _chunk_slots(slots, SCRATCH_BYTES, 4 * tile_count * (2 + entropy + sum_p_squared + 2 * k), tiles)
+        size = _chunk_size(slot_count, SCRATCH_BYTES, 4 * tile_count * (sum(needed.values()) + 2 * k), tiles)
 
     def new(*shape: int) -> Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
@@ -116,21 +123,22 @@ def scan(
     kept = None
     if keep:
         dtype = torch.float32 if hidden.dtype == torch.float32 else torch.float16
-        kept = Kept(empty_operand(hidden, slots, columns, dtype), new(tile_count, slots), rows)
-    parts = Parts(*(new(tile_count, chunk) if needed else None for needed in (True, True, entropy, sum_p_squared)))
-    candidates = empty_candidates(parts.m, k, tiles.n)
-    partial, label_logit = new(5, hidden.shape[0]), new(chunk)
-    buffer = empty_operand(hidden, chunk, hidden.shape[1])
+        kept = KeptExponents(empty_operand(hidden, slot_count, vocab_rows, dtype), new(tile_count, slot_count), slots)
+    planes = {name: new(tile_count, size) if is_needed else None for name, is_needed in needed.items()}
+    tile_sums = PartialSums(**planes, label_logit=new(size))
+    candidates = empty_candidates(tile_sums.m, k, tiles.n)
+    shard_sums = new(len(PartialSums._fields), hidden.shape[0])
+    buffer = empty_operand(hidden, size, hidden.shape[1])
 
-    for first in range(0, slots, chunk):
-        size = min(chunk, slots - first)
-        args = _Arguments(rows.label[first:], rows.rate[first:], transform, parts, chunk, label_logit, candidates)
-        out = None if kept is None else kept.exponents[first : first + size]
-        packed = pack(hidden, rows, tiles, first, buffer[:size])
-        matmul(LOGITS, packed, weight, rows, Epilogue(_load_rows, _summarize, args), tiles, out)
-        merge_tiles(parts, label_logit, rows, first, size, columns, partial)
+    for chunk in runs(slot_count, size):
+        used = chunk.stop - chunk.start
+        args = _Arguments(slots.label[chunk], slots.rate[chunk], transform, tile_sums, size, candidates)
+        out = None if kept is None else kept.exponents[chunk]
+        packed = pack(hidden, slots, tiles.tma, chunk.start, buffer[:used])
+        matmul(LOGITS, packed, weight, slots, Epilogue(_load_tokens, _reduce_tile, args), tiles, out)
+        merge_tiles(tile_sums, slots, chunk, vocab_rows, shard_sums)
         if top is not None:
-            select_top(candidates, rows, first, size, columns, tiles.n, *top)
+            select_top(candidates, slots, chunk, vocab_rows, tiles.n, top)
         if kept is not None:
-            kept.m[:, first : first + size] = parts.m[:, :size]
-    return partial, kept
+            kept.m[:, chunk] = tile_sums.m[:, :used]
+    return shard_sums, kept

@@ -7,9 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..packing import Rows
+from ..packing import Slots
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
+
+
+class Top(NamedTuple):
+    logits: Tensor  # [N, K] fp32, falling
+    columns: Tensor  # [N, K] int32, counted from this rank's first vocabulary row
 
 
 class Candidates(NamedTuple):
@@ -42,66 +47,55 @@ def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, col
         tl.store(candidates.best + at, best)
 
 
-@triton.jit(do_not_specialize=["first", "k", "columns"])
+@triton.jit(do_not_specialize=["first_slot", "k", "vocab_rows"])
 def _select(
     candidates: Candidates,
-    rows: Rows,
-    top_logits: tl.tensor,
-    top_columns: tl.tensor,
-    first: tl.int32,
+    slots: Slots,
+    top: Top,
+    first_slot: tl.int32,
     k: tl.int32,
-    columns: tl.int32,
+    vocab_rows: tl.int32,
     stride: int,
     TILES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    if first + row < tl.load(rows.live_count):
-        out = tl.load(rows.token + first + row).to(tl.int64) * k
-        tiles, last_tile = tl.arange(0, TILES), (columns - 1) // WIDTH
+    slot = tl.program_id(0)
+    if first_slot + slot < tl.load(slots.live_count):
+        out = tl.load(slots.token + first_slot + slot).to(tl.int64) * k
+        tiles, last_tile = tl.arange(0, TILES), (vocab_rows - 1) // WIDTH
         # Each tile's best logit that has not been taken yet.
-        heads = tl.load(candidates.best + tiles * stride + row, mask=tiles <= last_tile, other=float("-inf"))
+        heads = tl.load(candidates.best + tiles * stride + slot, mask=tiles <= last_tile, other=float("-inf"))
         previous, column = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
-        for rank in range(k):
+        for place in range(k):
             best = tl.max(heads, 0)
             tile = tl.min(tl.where(heads == best, tiles, last_tile), 0)
             if candidates.logits is None:
-                column = tl.load(candidates.best_column + tile * stride + row)
+                column = tl.load(candidates.best_column + tile * stride + slot)
             else:
                 here = tile * WIDTH + tl.arange(0, WIDTH)
-                x = tl.load(candidates.logits + row.to(tl.int64) * candidates.stride + here)
-                x = tl.where(here < columns, x, float("-inf"))
+                x = tl.load(candidates.logits + slot.to(tl.int64) * candidates.stride + here)
+                x = tl.where(here < vocab_rows, x, float("-inf"))
                 # Ties come out in rising order, so those up to the previous column are taken.
                 taken = tl.where(best < previous, -1, column)
                 column = tl.min(tl.where((x == best) & (here > taken), here, _NO_COLUMN), 0)
                 left = (x < best) | ((x == best) & (here > column))
                 heads = tl.where(tiles == tile, tl.max(tl.where(left, x, float("-inf")), 0), heads)
                 previous = best
-            tl.store(top_logits + out + rank, best)
-            tl.store(top_columns + out + rank, tl.minimum(column, columns - 1))  # NaN equals no column
+            tl.store(top.logits + out + place, best)
+            tl.store(top.columns + out + place, tl.minimum(column, vocab_rows - 1))  # NaN equals no column
 
 
-def select_top(
-    candidates: Candidates,
-    rows: Rows,
-    first: int,
-    slots: int,
-    columns: int,
-    tile_width: int,
-    logits: Tensor,
-    ids: Tensor,
-) -> None:
-    """Fills the [N, K] `logits` and `ids` of the tokens in `slots` slots from `first` on."""
+def select_top(candidates: Candidates, slots: Slots, chunk: slice, vocab_rows: int, tile_width: int, top: Top) -> None:
+    """Fills `top` for the tokens in a `chunk` of the slots."""
     tile_count, stride = candidates.best.shape
     tiles = triton.next_power_of_2(tile_count)
-    _select[(slots,)](
+    _select[(chunk.stop - chunk.start,)](
         candidates,
-        rows,
-        logits,
-        ids,
-        first,
-        logits.shape[1],
-        columns,
+        slots,
+        top,
+        chunk.start,
+        top.logits.shape[1],
+        vocab_rows,
         stride,
         tiles,
         tile_width,

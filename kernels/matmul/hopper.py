@@ -158,15 +158,15 @@ def _multiply(
         tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["first", "tokens", "m", "n", "k"])
+@gluon.jit(do_not_specialize=["first_slot", "token_count", "m", "n", "k"])
 def tile_matmul(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     unpacked: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
-    count: gl.tensor,
-    first: gl.int32,
-    tokens: gl.int32,
+    live_count: gl.tensor,
+    first_slot: gl.int32,
+    token_count: gl.int32,
     m: gl.int32,
     n: gl.int32,
     k: gl.int32,
@@ -176,8 +176,8 @@ def tile_matmul(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    live = gl.load(count)
-    work = plan(live - first, m, n, k, FORM, TILES)
+    live = gl.load(live_count)
+    work = plan(live - first_slot, m, n, k, FORM, TILES)
     ring = _Ring(
         gl.allocate_shared_memory(a.dtype, [2 * TILES.stages] + a.block_type.shape, a.layout),
         gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),
@@ -188,13 +188,13 @@ def tile_matmul(
         mbarrier.init(ring.full.index(stage), count=1)
         mbarrier.init(ring.empty.index(stage), count=2)
     hopper.fence_async_shared()
-    # A partition's argument cannot be None, so without `out` this is a stand-in.
+    # A partition's argument cannot be None, so without `out` this is some buffer, which is never used.
     staging = ring.b if out is None else gl.allocate_shared_memory(out.dtype, [2] + out.block_type.shape, out.layout)
     gl.warp_specialize(
         [
             (_multiply, (out, staging, args, ring, work, 0, BEFORE, AFTER, FORM, TILES)),
             (_multiply, (out, staging, args, ring, work, 1, BEFORE, AFTER, FORM, TILES)),
-            (_load, (a, b, unpacked, live == tokens, ring, work, FORM, TILES)),
+            (_load, (a, b, unpacked, live == token_count, ring, work, FORM, TILES)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],

@@ -1,67 +1,26 @@
-"""The one launcher of the tile matmul. Every large product is this, with an epilogue of its own."""
+"""The one launcher of the tile matmul. Every large product is this matmul, with an epilogue of its own."""
 
-import functools
 from typing import Any, NamedTuple
 
-import torch
-import triton.language as tl
 from torch import Tensor
 
-from ..constants import ROW_MULTIPLE, ceil_div, round_up
-from ..packing import Rows, gather_rows
+from ..constants import ceil_div
+from ..operands import static
+from ..packing import PackedHidden, Slots
 from . import portable
 from .schedule import Form
 from .tiles import Tiles, target_of
 
 
 class Epilogue(NamedTuple):
-    """Two Triton functions and their arguments. Neither may create a tensor, which in Gluon needs a layout."""
+    """What becomes of each tile of the product: two Triton functions, and their arguments.
 
-    before: Any  # (args, Tile) -> per_row: work whose latency the product hides
+    They run under Gluon too, where a new tensor needs a layout. So they only derive tensors from those they are given.
+    """
+
+    before: Any  # (args, Tile) -> per_row: loads whose latency the product hides
     after: Any  # (args, per_row, product, Tile) -> the tile to store in `out`
     args: tuple
-
-
-class Packed(NamedTuple):
-    """The hidden states of a run of slots."""
-
-    packed: Tensor  # left unwritten if `unpacked` can serve
-    unpacked: Tensor | None  # the same rows of the source, which serve when every token is live
-    first: int
-    tokens: int
-
-
-def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
-    """A matrix whose rows start on 128-byte boundaries."""
-    padded = like.new_empty(rows, round_up(columns, 64), dtype=dtype)
-    return padded if padded.shape[1] == columns else padded[:, :columns]
-
-
-def is_aligned(x: Tensor) -> bool:
-    """For TMA and for wide loads."""
-    stride, step = x.stride()
-    return step == 1 and stride >= x.shape[1] and (x.data_ptr() | stride) % 16 == 0
-
-
-def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x in `dtype` and aligned; a copy only if it is not."""
-    if x.dtype == dtype and is_aligned(x):
-        return x
-    return empty_operand(x, x.shape[0], x.shape[1], dtype).copy_(x)
-
-
-def pack(hidden: Tensor, rows: Rows, tiles: Tiles, first: int = 0, buffer: Tensor | None = None) -> Packed:
-    tokens = hidden.shape[0]
-    if buffer is None:
-        buffer = empty_operand(hidden, round_up(tokens, ROW_MULTIPLE), hidden.shape[1])
-    # Without TMA the source's row count would be an argument that Triton specializes on.
-    unpacked = hidden[first : first + buffer.shape[0]] if tiles.tma else None
-    return Packed(gather_rows(hidden, rows, buffer, first, unless_all=tiles.tma), unpacked, first, tokens)
-
-
-@functools.cache
-def _static(values: Any) -> Any:
-    return type(values)(*map(tl.constexpr, values))
 
 
 def _block_shapes(form: Form, tiles: Tiles) -> list[list[int]]:
@@ -74,9 +33,9 @@ def _block_shapes(form: Form, tiles: Tiles) -> list[list[int]]:
 
 def matmul(
     form: Form,
-    a: Tensor | Packed,
-    b: Tensor | Packed,
-    rows: Rows,
+    a: Tensor | PackedHidden,
+    b: Tensor | PackedHidden,
+    slots: Slots,
     epilogue: Epilogue,
     tiles: Tiles,
     out: Tensor | None = None,
@@ -86,9 +45,8 @@ def matmul(
 
     With `share_device` each tile is a block of its own, which takes whatever processor a collective leaves free.
     """
-    hidden = a if isinstance(a, Packed) else b if isinstance(b, Packed) else None
-    unpacked, first, tokens = (None, 0, 0) if hidden is None else hidden[1:]
-    a, b = (x.packed if isinstance(x, Packed) else x for x in (a, b))
+    hidden = a if isinstance(a, PackedHidden) else b if isinstance(b, PackedHidden) else None
+    a, b = (x.packed if isinstance(x, PackedHidden) else x for x in (a, b))
     m, k = reversed(a.shape) if form.a_transposed else a.shape
     n = b.shape[0 if form.b_transposed else 1]
     blocks = ceil_div(m, tiles.m) * ceil_div(n, tiles.n)
@@ -101,19 +59,19 @@ def matmul(
         from . import hopper
 
         module, launch = hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
-    operands = zip((a, b, unpacked, out), _block_shapes(form, tiles), strict=True)
+    operands = zip((a, b, hidden.unpacked if hidden else None, out), _block_shapes(form, tiles), strict=True)
     module.tile_matmul[(blocks,)](
         *(None if x is None else module.describe(x, shape, tiles) for x, shape in operands),
-        rows.live_count,
-        first,
-        tokens,
+        slots.live_count,
+        hidden.first_slot if hidden else 0,
+        hidden.token_count if hidden else 0,
         m,
         n,
         k,
         epilogue.args,
         epilogue.before,
         epilogue.after,
-        _static(form),
-        _static(tiles),
+        static(form),
+        static(tiles),
         **launch,
     )

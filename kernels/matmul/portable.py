@@ -1,6 +1,6 @@
 """The tile matmul in plain Triton, for every card."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,15 +12,25 @@ from .schedule import Form, Tile, locate, plan
 from .tiles import Tiles
 
 
+class _Matrix(NamedTuple):
+    """An operand on a card without TMA."""
+
+    pointer: Any
+    rows: Any
+    columns: Any
+    stride: Any
+
+
 def describe(x: Tensor, block: list[int], tiles: Tiles) -> Any:
-    """A tensor descriptor, or for a card without TMA (pointer, rows, columns, stride)."""
-    return TensorDescriptor(x, x.shape, x.stride(), block) if tiles.tma else (x, *x.shape, x.stride(0))
+    if tiles.tma:
+        return TensorDescriptor(x, x.shape, x.stride(), block)
+    return _Matrix(x, x.shape[0], x.shape[1], x.stride(0))
 
 
 @triton.jit
-def _pointers(x: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _pointers(x: _Matrix, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     rows, columns = tl.arange(0, ROWS)[:, None] + row, tl.arange(0, COLUMNS)[None, :] + column
-    return x[0] + rows.to(tl.int64) * x[3] + columns, (rows < x[1]) & (columns < x[2])
+    return x.pointer + rows.to(tl.int64) * x.stride + columns, (rows < x.rows) & (columns < x.columns)
 
 
 @triton.jit
@@ -46,15 +56,15 @@ def _load(
     return block
 
 
-@triton.jit(do_not_specialize=["first", "tokens", "m", "n", "k"])
+@triton.jit(do_not_specialize=["first_slot", "token_count", "m", "n", "k"])
 def tile_matmul(
     a: tl.core.base_value,
     b: tl.core.base_value,
     unpacked: tl.core.base_value,
     out: tl.core.base_value,
-    count: tl.tensor,
-    first: tl.int32,
-    tokens: tl.int32,
+    live_count: tl.tensor,
+    first_slot: tl.int32,
+    token_count: tl.int32,
     m: tl.int32,
     n: tl.int32,
     k: tl.int32,
@@ -64,10 +74,10 @@ def tile_matmul(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    live = tl.load(count)
-    work = plan(live - first, m, n, k, FORM, TILES)
-    if unpacked is not None:  # noqa: SIM102  (one test is static, the other is not)
-        if live == tokens:
+    live = tl.load(live_count)
+    work = plan(live - first_slot, m, n, k, FORM, TILES)
+    if unpacked is not None:  # noqa: SIM102  (the outer test is made at compile time)
+        if live == token_count:
             if FORM.tokens_along_k:
                 b = unpacked
             else:

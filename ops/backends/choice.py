@@ -7,15 +7,15 @@ import torch
 
 from ..core.types import Backend, Options
 from ..warn import warn_once
-from . import unfused as _unfused
+from . import unfused
 
 
 def get_backend(options: Options) -> Backend:
     if not options.fused:
-        return cast(Backend, _unfused)
-    from . import fused as _fused
+        return cast(Backend, unfused)
+    from . import fused  # it imports Triton, which may be missing
 
-    return cast(Backend, _fused)
+    return cast(Backend, fused)
 
 
 def use_fused(backend: str, device: torch.device) -> bool:

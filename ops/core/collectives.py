@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..checks import check_on_device
-from .types import Inputs, Options, Summary
+from .types import Inputs, Options, ShardStats
 
 
 def _all_gather(x: Tensor, group: Any) -> Tensor:
@@ -24,16 +24,17 @@ def gather_hidden(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(hidden=_all_gather(inputs.hidden.detach().to(options.dtype), options.group))
 
 
-def gather_summaries(summary: Summary, shard_rows: int, group: Any) -> Summary:
-    """Every rank's summary, in one collective. Each field gains a leading dimension of ranks."""
+def gather_shard_stats(own: ShardStats, inputs: Inputs, options: Options) -> ShardStats:
+    """Every rank's statistics, in one collective. Each field gains a leading dimension of ranks."""
+    group, shard_rows = options.group, inputs.shard_rows
     if group is None:
-        return Summary(*(None if x is None else x[None] for x in summary))
-    words = [x.view(torch.int32).flatten() for x in summary if x is not None]
+        return ShardStats(*(None if x is None else x[None] for x in own))
+    words = [x.view(torch.int32).flatten() for x in own if x is not None]
     words.append(words[0].new_full((1,), shard_rows))
     *pieces, sizes = _all_gather(torch.cat(words)[None], group).split([len(x) for x in words], dim=1)
     message = "weight: the ranks hold different numbers of rows. Pad them to one size, and pass vocab_size"
     check_on_device((sizes == shard_rows).all(), message)
-    return Summary(*(None if x is None else pieces.pop(0).view(x.dtype).unflatten(1, x.shape) for x in summary))
+    return ShardStats(*(None if x is None else pieces.pop(0).view(x.dtype).unflatten(1, x.shape) for x in own))
 
 
 def reduces_hidden_grad(options: Options) -> bool:

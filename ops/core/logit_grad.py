@@ -1,23 +1,23 @@
-"""The derivative: from upstream gradients to the few numbers a token from which a backend rebuilds dz."""
+"""The derivative: from upstream gradients to the per-token coefficients of the logit gradient."""
 
 import torch
 from torch import Tensor
 
 from ...kernels.constants import MIN_EXPONENT
-from .types import Differentiable, Inputs, LogitGrad, Options, Statistics
+from ...kernels.statistics import TokenStats
+from .types import Inputs, LogitGrad, Options, Outputs
 
 
-def logit_grad(
-    upstream: Differentiable, statistics: Tensor, picked: Tensor | None, inputs: Inputs, options: Options
-) -> LogitGrad:
+def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options) -> LogitGrad:
     """dz = g·onehot(y) + p·(r − g − e·(log p + ent)), with g, e and r the gradients of logp, ent and log Z.
 
-    The label and the picked ids are pinned: their terms cancel, so they are summed here, in fp32.
+    At the label and at the picked ids the terms nearly cancel. Those entries are pinned: summed here, in fp32.
     """
-    stats = Statistics(*statistics[:, :, None])
-    dense = any(x is not None for x in upstream[:3])
+    stats, picked = TokenStats(*saved.stats[:, :, None]), saved.picked
+    dense_upstream = upstream.log_probs, upstream.entropy, upstream.log_sum
+    dense = any(x is not None for x in dense_upstream)
     zero = torch.zeros_like(stats.log_probs)
-    g, e, r = (zero if x is None else x[:, None] for x in upstream[:3])
+    g, e, r = (zero if x is None else x[:, None] for x in dense_upstream)
     labels, inv_temperature = inputs.labels[:, None], inputs.inv_temperature[:, None]
     flat = r - e * stats.entropy
 
@@ -28,7 +28,7 @@ def logit_grad(
     # A clipped loss gives a token that overflowed no gradient, but the trainer's overflow check must still see it.
     values += logits * 0
     has_grad = (g != 0) | (e != 0) | (r != 0) | values.isnan()
-    if inputs.ids is not None and picked is not None and upstream.picked is not None:
+    if inputs.ids is not None and upstream.picked is not None:
         log_p = ((picked - stats.maximum) * inv_temperature - stats.log_sum).clamp(MIN_EXPONENT, 0)
         values = torch.cat([values, log_p.exp() * (flat - g - e * log_p) * inv_temperature], 1)
         direct = torch.where(inputs.ids >= 0, upstream.picked, 0)
@@ -44,7 +44,7 @@ def logit_grad(
     factor = (-stats.log_sum).exp() * (inv_temperature * options.logit_scale)
     return LogitGrad(
         live=(has_grad & (labels != options.ignore_index))[:, 0],
-        statistics=Statistics(*statistics),
+        stats=TokenStats(*saved.stats),
         a=((flat - g + e * stats.log_sum) * factor)[:, 0] if dense else None,
         b=(-e * factor)[:, 0] if upstream.entropy is not None else None,
         pin_ids=ids,
@@ -57,7 +57,7 @@ def softcap_slope(capped: Tensor, softcap: float) -> Tensor:
 
 
 def drop_repeats(sorted_ids: Tensor) -> Tensor:
-    """Keeps the first of each run of equal ids in a row, and turns the others into -1."""
+    """Keeps the first of each run of equal ids of a token, and turns the others into -1."""
     later = torch.where(sorted_ids[:, 1:] == sorted_ids[:, :-1], -1, sorted_ids[:, 1:])
     return torch.cat([sorted_ids[:, :1], later], 1)
 

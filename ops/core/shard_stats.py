@@ -1,4 +1,4 @@
-"""Operations on the fields of a Summary, which both backends and the merge of the ranks use."""
+"""Operations on the fields of a ShardStats, which both backends and the merge of the ranks use."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from ...kernels.constants import ABSENT
+from ...kernels.statistics import PartialSums
 
 
-def empty_partial(inv_temperature: Tensor) -> Tensor:
-    """The partial statistics of no vocabulary rows."""
-    partial = inv_temperature.new_zeros(5, inv_temperature.shape[0])
-    partial[0] = ABSENT
-    return partial
+def sums_of_nothing(inv_temperature: Tensor) -> Tensor:
+    """The stacked PartialSums of no vocabulary rows."""
+    sums = inv_temperature.new_zeros(len(PartialSums._fields), inv_temperature.shape[0])
+    PartialSums(*sums).m.fill_(ABSENT)
+    return sums
 
 
 def restore_infinity(x: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def restore_infinity(x: Tensor) -> Tensor:
 
 
 def merge_top(logits: Sequence[Tensor], ids: Sequence[Tensor], k: int) -> tuple[Tensor, Tensor]:
-    """The best k of several runs of candidates, where earlier runs hold lower ids. One run is taken as sorted."""
+    """The best k of several runs of candidates, where earlier runs hold lower ids. A single run is taken as sorted."""
     if len(logits) == 1:
         return logits[0], ids[0]
     best, order = torch.cat(list(logits), 1).sort(dim=1, descending=True, stable=True)

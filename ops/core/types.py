@@ -1,6 +1,6 @@
-"""What the layers of the op hand each other. docs/how-it-works.md defines the symbols.
+"""What the layers of the op hand each other. docs/how-it-works.md defines the symbols and has a glossary.
 
-N is the number of tokens, H the hidden size, V this rank's vocabulary rows, P the ids picked per token.
+N is the number of tokens, H the hidden size, V this rank's vocabulary rows, and P the ids picked per token.
 """
 
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from ...kernels.statistics import TokenStats
 
 
 class Inputs(NamedTuple):
@@ -21,15 +23,19 @@ class Inputs(NamedTuple):
     ids: Tensor | None  # [N, P] int64, the ids whose logits are picked; -1 for none
 
     @property
+    def token_count(self) -> int:
+        return self.labels.shape[0]
+
+    @property
     def shard_rows(self) -> int:
         return self.hidden.shape[1] if self.weight is None else self.weight.shape[0]
 
-    def chunk(self, rows: slice) -> "Inputs":
+    def chunk(self, tokens: slice) -> "Inputs":
         return self._replace(
-            hidden=self.hidden[rows],
-            labels=self.labels[rows],
-            inv_temperature=self.inv_temperature[rows],
-            ids=None if self.ids is None else self.ids[rows],
+            hidden=self.hidden[tokens],
+            labels=self.labels[tokens],
+            inv_temperature=self.inv_temperature[tokens],
+            ids=None if self.ids is None else self.ids[tokens],
         )
 
 
@@ -55,59 +61,66 @@ class Options(NamedTuple):
     group: Any  # a process group of two or more ranks, or None
 
 
-class Summary(NamedTuple):
-    """One rank's vocabulary rows, reduced to a few numbers a token. Unscored tokens hold anything."""
+class ShardStats(NamedTuple):
+    """What one rank's vocabulary rows say of each token. The entries of unscored tokens hold anything."""
 
-    partial: Tensor | None  # [5, N]: m, s, t, q, and the label's logit (0 on the other ranks)
-    picked: Tensor | None  # [N, P] logits; 0 on the other ranks
+    sums: Tensor | None  # the stacked PartialSums, [fields, N]; None unless the call is dense
+    picked: Tensor | None  # [N, P] logits; 0 for the ids of other ranks
     top_logits: Tensor | None  # [N, K], falling; -inf where the rank has no more rows
     top_ids: Tensor | None  # [N, K] int32, global
 
 
-class Statistics(NamedTuple):
-    """The rows of `Scores.statistics`: each is [N], and 0 at unscored tokens."""
+class Outputs(NamedTuple):
+    """What the forward pass gives autograd, and what `LogProbs` is built from. A field that is off is None.
 
-    log_probs: Tensor
-    entropy: Tensor
-    maximum: Tensor  # M
-    log_sum: Tensor  # log Z
-    sum_p_squared: Tensor
-    label_logit: Tensor  # ABSENT if the label is banned; not finite only after an overflow
+    Backward gets two of these: the fields that forward saved, and the upstream gradient of each field that has one.
+    """
 
+    stats: Any = None  # the stacked TokenStats, [fields, N]
+    log_probs: Any = None  # this and the next two are copies from `stats`, which callers may change in place
+    entropy: Any = None
+    log_sum: Any = None  # differentiated with M held constant
+    picked: Any = None  # [N, P] logits
+    top_logits: Any = None  # [N, K]
+    top_ids: Any = None  # [N, K] int32
 
-class Scores(NamedTuple):
-    """The summaries of all ranks, merged."""
-
-    statistics: Tensor  # [6, N]
-    picked: Tensor | None
-    top_logits: Tensor | None
-    top_ids: Tensor | None
+    def only(self, names: tuple[str, ...]) -> "Outputs":
+        return Outputs(**{name: getattr(self, name) for name in names})
 
 
-class Differentiable(NamedTuple):
-    """What a result is built from that carries gradient, or those gradients; None for one that is not used."""
+DIFFERENTIABLE = ("log_probs", "entropy", "log_sum", "picked")
+SAVED_FOR_BACKWARD = ("stats", "picked")
 
-    log_probs: Tensor | None
-    entropy: Tensor | None
-    log_sum: Tensor | None  # with M held constant
-    picked: Tensor | None
+
+class Needs(NamedTuple):
+    """Which inputs need a gradient."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+
+
+class Gradients(NamedTuple):
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
 
 
 class LogitGrad(NamedTuple):
-    """The gradient of W·h + bias, as a few numbers a token.
+    """The gradient of W·h + bias, as per-token coefficients.
 
     With d = (x − M) / T it is exp(d)·(a + b·d) times the softcap's slope, except at the pinned ids.
     """
 
-    live: Tensor  # [N] bool: scored, and with some gradient. The other rows hold anything.
-    statistics: Statistics
+    live: Tensor  # [N] bool: scored, and with some gradient. The other tokens' entries hold anything.
+    stats: TokenStats
     a: Tensor | None  # [N]; None when only the pins have gradient
     b: Tensor | None  # [N]; None when the entropy has none
-    pin_ids: Tensor  # [N, 1 + P] global, no id twice in a row; -1 for none
+    pin_ids: Tensor  # [N, 1 + P] global, no id twice for a token; -1 for none
     pin_values: Tensor  # [N, 1 + P]
 
 
-class Sink(NamedTuple):
+class Destination(NamedTuple):
     """Where a product goes: scale·(base + product) is written to `out`, or added to it."""
 
     out: Tensor
@@ -117,33 +130,42 @@ class Sink(NamedTuple):
     share_device: bool = False  # a collective runs beside the product, and needs processors too
 
 
-class Slab(Protocol):
-    """The logit gradient of the live tokens over a run of vocabulary rows. A NamedTuple, so it can be saved."""
+class SlabValues(Protocol):
+    """A backend's form of a slab, which knows its own live tokens. A named tuple, so that autograd can save it."""
 
-    @property
-    def start(self) -> int: ...
+    def hidden_grad(self, destination: Destination) -> None:
+        """slab @ W, into the live tokens' rows of [tokens, H]."""
 
-    @property
-    def stop(self) -> int: ...
-
-    def hidden_grad(self, sink: Sink) -> None:
-        """slab @ W, into the live rows of [N, H]."""
-
-    def weight_grad(self, sink: Sink) -> None:
-        """slab.T @ hidden, into [stop − start, H]."""
+    def weight_grad(self, destination: Destination) -> None:
+        """slab.T @ hidden, into [vocabulary rows, H]."""
 
     def bias_grad(self) -> Tensor:
-        """The fp32 column sums."""
+        """The fp32 sum over the tokens, for each vocabulary row."""
+
+
+class Slab(NamedTuple):
+    """A block of the logit gradient, and its place among the blocks of one backward pass.
+
+    Both gradients may be split along their matmul's K: dH is a sum over runs of vocabulary rows, and dW over runs of
+    tokens. Slabs that share their vocabulary rows follow each other.
+    """
+
+    values: SlabValues
+    vocab_rows: slice
+    tokens: slice = slice(None)  # the rows of dH from which `values` counts its tokens
+    opens_tokens: bool = True  # no earlier slab has a term for these tokens' dH
+    closes_rows: bool = True  # no later slab has a term for these rows' dW
+    is_last: bool = True
 
 
 class Backend(Protocol):
-    """What `_fused` and `_unfused` both offer. Neither is called without tokens, nor `slabs` without rows."""
+    """What the modules `fused` and `unfused` both offer. No call is without tokens, and no `slabs` without rows."""
 
-    def summarize(self, inputs: Inputs, options: Options, keep: bool) -> tuple[Summary, Any]:
-        """The summary and, if `keep`, what `slabs` needs in order to skip its matmul."""
+    def shard_stats(self, inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, Any]:
+        """This rank's statistics and, if `keep`, its logits in a form that spares `slabs` its matmul."""
 
-    def finish(self, partials: Tensor, inputs: Inputs, options: Options) -> Tensor:
-        """[ranks, 5, N] partial statistics to `Scores.statistics`."""
+    def token_stats(self, rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:
+        """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
 
     def slabs(self, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Iterator[Slab]:
-        """Slabs over all real rows, each valid until the next; row 0's comes last. Only one if `kept`."""
+        """Slabs that cover all real rows, each valid until the next is made. With `kept` logits there is just one."""

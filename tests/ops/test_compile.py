@@ -8,6 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from logitless import linear_logprobs, linear_token_loss
 from logitless.ops.arguments import parse
+from logitless.ops.core.custom_ops import traced_forward
+from logitless.ops.core.types import SAVED_FOR_BACKWARD, Needs, Outputs
 from logitless.ops.core.wiring import WiredWeight
 from logitless.ops.logprobs import wired_logprobs
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, make, rand, rand_ids, run
@@ -64,13 +66,13 @@ def test_opcheck(backend, options):
     hidden, weight, labels = make((3,))
     keywords = linear_logprobs.__kwdefaults__ | {"backend": backend} | options(3)
     call = parse(hidden.requires_grad_(), WiredWeight(weight.requires_grad_()), labels, **keywords)
-    arguments = (hidden, *call.inputs[1:], *call.options)
+    arguments = (*call.inputs._replace(hidden=hidden), *call.options)
     results = torch.library.opcheck(torch.ops.logitless.score, arguments)
     with torch.no_grad():
-        outputs = torch.ops.logitless.score(*arguments)
-    picked = None if call.inputs.ids is None else outputs[3]
+        saved = traced_forward(call.inputs, call.options).only(SAVED_FOR_BACKWARD)
+    upstream = Outputs(log_probs=rand(3), entropy=rand(3), picked=saved.picked)
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    backward = (rand(3), rand(3), None, picked, outputs[4], picked, [True, True, False], *arguments)
+    backward = (*upstream, *saved, *Needs(hidden=True, weight=True, bias=False), *arguments)
     results |= torch.library.opcheck(torch.ops.logitless.score_backward, backward)
     assert set(results.values()) == {"SUCCESS"}
 

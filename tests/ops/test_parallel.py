@@ -181,7 +181,7 @@ def test_collectives_are_few_and_overlap_with_the_weight_gradient(backend, seque
     from logitless.ops.backends import fused, unfused
 
     log = mock.Mock()
-    slab = fused._DenseSlab if backend == "fused" else unfused._Slab
+    slab = (fused if backend == "fused" else unfused)._DenseValues
 
     def spy(owner, name):
         original = getattr(owner, name)
@@ -308,7 +308,8 @@ def hidden_grad_over_ranks(reduce_hidden_grad=True, **options):
 
 
 def check_many_slabs(backend):
-    with mock.patch(f"logitless.ops.backends.{backend}.SLAB_BYTES", 0):
+    name, size = ("fused.SLAB_BYTES", 0) if backend == "fused" else ("unfused.BLOCK_ROWS", 100)
+    with mock.patch(f"logitless.ops.backends.{name}", size):
         assert_grads(*hidden_grad_over_ranks(backend=backend), GRAD_TOLERANCE[torch.float32])
 
 

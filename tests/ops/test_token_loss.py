@@ -214,7 +214,7 @@ def test_a_kept_loss_holds_no_buffer_after_backward(backend):
     loss.backward()
     gc.collect()
     assert saved and not any(ref() is not None for ref in saved)
-    assert not any(isinstance(x, torch.Tensor) for x in loss.grad_fn.slab_constants)
+    assert not any(isinstance(x, torch.Tensor) for x in loss.grad_fn.constants)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

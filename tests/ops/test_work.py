@@ -45,15 +45,18 @@ def one_pass(*args, upstream=1.0, **options):
 
 
 @pytest.mark.parametrize(("step", "full"), [(two_passes, 4), (one_pass, 3)])
-def test_matmuls_of_a_step(matmuls, step, full):
+def test_matmuls_of_a_step(matmuls, backend, step, full):
     assert matmuls(step) == full
     assert matmuls(step, mask=HALF) == full / 2
-    assert matmuls(step, upstream=HALF) == 1 + (full - 1) / 2
+    # The unfused backward repeats forward's blocks whole, so that its logits have the same bits.
+    repeated = 0.5 if backend == "unfused" and step is two_passes else 0
+    assert matmuls(step, upstream=HALF) == 1 + (full - 1) / 2 + repeated
+    assert matmuls(step, upstream=0.0) == 1
     assert matmuls(step, frozen=True) == full - 1
     assert matmuls(step, mask=rand(N) < 0) == 0
 
 
-def test_support_without_entropy_has_no_vocabulary_matmul(matmuls, backend):
+def test_support_without_entropy_has_no_vocabulary_matmul(matmuls):
     """The picks of the one scored token cost a 256th of a matmul in padding."""
     options = {"support_ids": rand_ids((N,), 4, V), "entropy": False, "mask": torch.arange(N) == 0}
-    assert matmuls(two_passes if backend == "fused" else linear_logprobs, **options) < 0.02
+    assert matmuls(two_passes, **options) < 0.02

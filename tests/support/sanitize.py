@@ -9,8 +9,8 @@ import torch
 
 from logitless import linear_logprobs, linear_token_loss
 from logitless.kernels.forward import scan
-from logitless.ops import token_loss
 from logitless.ops.backends import fused
+from logitless.ops.core import one_pass as chunking
 from tests.support.cases import make, rand, rand_ids, run
 
 
@@ -29,7 +29,7 @@ def calls(n, h, v, dtype):
 
 
 if __name__ == "__main__":
-    fused.SLAB_BYTES = token_loss.KEPT_BYTES = scan.SCRATCH_BYTES = scan.TOP_K_BYTES = 0  # several of everything
+    fused.SLAB_BYTES = chunking.KEPT_BYTES = scan.SCRATCH_BYTES = scan.TOP_K_BYTES = 0  # several of everything
     for shape in (131, 267, 541, torch.bfloat16), (1, 80, 257, torch.bfloat16), (67, 37, 133, torch.float32):
         for function, head, options in calls(*shape):
             _, grads = run(function, *head, backend="fused", **options)

@@ -1,0 +1,30 @@
+"""The per-token statistics of the forward pass. docs/how-it-works.md has their formulas. This file needs no Triton.
+
+Between kernels and ranks, each tuple travels as one [fields, N] tensor, whose rows are in the order given here.
+"""
+
+from typing import Any, NamedTuple
+
+
+class PartialSums(NamedTuple):
+    """What a part of the vocabulary, such as a tile or a rank's shard, contributes to a token's statistics.
+
+    The first four leave the label's logit out. With u = exp((x − m) / T):
+    """
+
+    m: Any  # max x
+    s: Any  # Σ u
+    t: Any  # Σ u·(x − m), for the entropy
+    q: Any  # Σ u², for Σp²
+    label_logit: Any  # 0 if the label lies in another part
+
+
+class TokenStats(NamedTuple):
+    """A token's statistics over the whole vocabulary. All are 0 for an unscored token."""
+
+    log_probs: Any
+    entropy: Any
+    maximum: Any  # M, the greatest logit
+    log_sum: Any  # log Z, where Z = Σ exp((x − M) / T)
+    sum_p_squared: Any
+    label_logit: Any  # ABSENT if the label is banned; not finite only after an overflow
