@@ -11,6 +11,7 @@ from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from logitless import LogProbs
 from logitless.megatron import TokenLayout, forward_logprobs, forward_token_loss, patch
@@ -20,6 +21,8 @@ from tests.support.ranks import rank_device, run_ranks
 
 MODES = ("patch", "logprobs", "token_loss")
 LENGTHS = (11, 6, 3)
+# Stock rounds its logits and their gradient to the model's dtype, which sets the relative tolerance.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 def on_ranks(fn, *args, tp=1, pp=1, cp=1, dp=1, vp=None, ep=1, interpret=False, **kwargs):
@@ -46,6 +49,8 @@ def _in_layout(layout, interpret, fn, args, kwargs):
 def skip_without(*options):
     if missing := [name for name in options if not models.has_option(name)]:
         pytest.skip(f"this megatron-core has no {missing[0]}")
+    if models.DEV_BRANCH and "use_mup" in options:
+        pytest.skip("on Megatron-LM's dev branch, stock fails under muP once it is given labels")
 
 
 def make_batch(seed=0, packed=False):
@@ -172,9 +177,15 @@ def build_chunks(build=models.build_gpt, ddp=None, prepare=None, **config):
     return [models.wrap(chunk, **ddp or {}) for chunk in chunks]
 
 
+def take_mtp_metrics():
+    """What Megatron has logged about its MTP heads since the last call."""
+    found = {name: x.clone() for name, x in MTPLossLoggingHelper.tracker.items() if torch.is_tensor(x)}
+    MTPLossLoggingHelper.tracker.clear()
+    return found
+
+
 def assert_same(actual, expected, dtype=torch.float32):
-    """Stock rounds its logits and their gradient to the model's dtype, which sets the tolerance."""
-    tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[dtype]
+    tolerance = TOLERANCES[dtype]
     assert actual.keys() == expected.keys() and expected
     for name, wanted in expected.items():
         got = actual[name]
@@ -186,10 +197,32 @@ def assert_same(actual, expected, dtype=torch.float32):
 @contextlib.contextmanager
 def no_logits():
     """Fails if a real output layer runs, or if logitless says that one did."""
-
-    def guard(layer, *args, **kwargs):
-        assert "weight" not in kwargs and len(args) < 2, "the real output layer ran"  # no other gets a weight
-
-    with models.watch_linear_layers(guard), warnings.catch_warnings():
+    with models.real_head_calls() as calls, warnings.catch_warnings():
         warnings.filterwarnings("error", "logitless")
         yield
+    assert not calls, "the real output layer ran"
+
+
+def compare_fallback(mode, reason, prepare=None, change=None, **config):
+    """Asserts stock's results, and one warning that gives `reason`. Returns `patch`'s report."""
+    stock, fused = (models.build_gpt(**config) for _ in range(2))
+    for model in (stock, fused):
+        model.change = change
+        if prepare:
+            prepare(model)
+    expected = results(stock, mode, False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same(results(fused, mode, True), expected)
+    said = [str(warning.message) for warning in caught if "logitless" in str(warning.message)]
+    assert len(said) == 1 and reason in said[0], said
+    return patch(fused)[0]
+
+
+def snapshot(model):
+    """Every module's attributes and hooks, by identity."""
+    return [
+        ({name: id(value) for name, value in vars(module).items()}, list(module._forward_hooks))
+        for module in (model, model.output_layer)
+    ]

@@ -23,11 +23,12 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
-from logitless.megatron import _model
+from logitless.megatron import _reasons
 from tests.support.no_gpu import megatron as no_gpu
 from tests.support.ranks import rank_device
 
 VOCAB, HIDDEN, MAX_LENGTH = 96, 32, 128
+DEV_BRANCH = importlib.util.find_spec("megatron.core.transformer.linear_cross_entropy") is not None
 _layout = None
 _groups = {}
 
@@ -166,11 +167,10 @@ def build_gpt(*, tied=False, vocab=VOCAB, cls=GPTModel, vp_stage=None, seed=0, m
         vocab_size=vocab,
         max_sequence_length=MAX_LENGTH,
         share_embeddings_and_output_weights=tied,
-        position_embedding_type="rope",
         mtp_block_spec=mtp,
         vp_stage=vp_stage,
         **stage(vp_stage),
-        **(model_args or {}),
+        **{"position_embedding_type": "rope"} | (model_args or {}),
     )
     return model.to(rank_device())
 
@@ -214,7 +214,7 @@ def wrap(model, **ddp):
 @contextlib.contextmanager
 def watch_linear_layers(watch):
     """Shows `watch` the arguments of every real ColumnParallelLinear forward. logitless takes it for Megatron's."""
-    real, is_foreign = tensor_parallel.ColumnParallelLinear.forward, _model._is_foreign
+    real, is_foreign = tensor_parallel.ColumnParallelLinear.forward, _reasons._is_foreign
 
     def watched(*args, **kwargs):
         watch(*args, **kwargs)
@@ -223,10 +223,23 @@ def watch_linear_layers(watch):
     with (
         mock.patch.object(tensor_parallel.ColumnParallelLinear, "forward", watched),
         mock.patch.object(
-            _model, "_is_foreign", lambda function: is_foreign(real if function is watched else function)
+            _reasons, "_is_foreign", lambda function: is_foreign(real if function is watched else function)
         ),
     ):
         yield
+
+
+@contextlib.contextmanager
+def real_head_calls():
+    """Lists the calls of real output layers, each of which makes logits. No other layer is given a weight."""
+    calls = []
+
+    def watch(layer, *args, **kwargs):
+        if "weight" in kwargs or len(args) > 1:
+            calls.append(layer)
+
+    with watch_linear_layers(watch):
+        yield calls
 
 
 def gradients(model):

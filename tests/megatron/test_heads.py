@@ -35,12 +35,6 @@ class LoRA(torch.nn.Module):
         return logits + hidden @ self.down.T @ self.up.T, bias
 
 
-class CappedLayer(tensor_parallel.ColumnParallelLinear):
-    def forward(self, *args, **kwargs):
-        logits, bias = super().forward(*args, **kwargs)
-        return 2 * torch.tanh(logits / 2), bias
-
-
 class SmoothedLoss(GPTModel):
     def compute_language_model_loss(self, labels, logits):
         return logits.mean(-1).T + super().compute_language_model_loss(labels, logits)
@@ -62,10 +56,6 @@ class Subclassed(torch.nn.Parameter):
 
 def lora(model):
     model.output_layer = LoRA(model.output_layer)
-
-
-def capped_layer(model):
-    model.output_layer.__class__ = CappedLayer
 
 
 def replaced_forward(model):
@@ -132,27 +122,10 @@ def hold_a_copy_constant(logits):
     return logits - constant
 
 
-def compare(mode, reason, prepare=None, change=None, **config):
-    stock, fused = (models.build_gpt(**config) for _ in range(2))
-    for model in (stock, fused):
-        model.change = change
-        if prepare:
-            prepare(model)
-    expected = checks.results(stock, mode, False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            checks.assert_same(checks.results(fused, mode, True), expected)
-    said = [str(warning.message) for warning in caught if "logitless" in str(warning.message)]
-    assert len(said) == 1 and reason in said[0], said
-    return patch(fused)[0]
-
-
 @pytest.mark.parametrize(
     ("prepare", "reason", "tp", "modes"),
     [
         (lora, "is a LoRA", 1, checks.MODES),
-        (capped_layer, "is a CappedLayer", 1, checks.MODES[:2]),
         (replaced_forward, "has been replaced", 1, checks.MODES[:2]),
         (forward_hook, "hooks", 1, checks.MODES[:2]),
         (backward_hook, "hooks", 1, ["logprobs"]),  # Megatron's own loss cannot run under this hook
@@ -163,13 +136,13 @@ def compare(mode, reason, prepare=None, change=None, **config):
 )
 def test_a_head_that_is_not_plain_runs_for_real(prepare, reason, tp, modes):
     for mode in modes:
-        for report in checks.on_ranks(compare, mode, reason, prepare, tp=tp):
+        for report in checks.on_ranks(checks.compare_fallback, mode, reason, prepare, tp=tp):
             assert report.status == "unfused" and reason in report.reason
 
 
 @pytest.mark.parametrize("mode", checks.MODES[:2])
 def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
-    checks.on_ranks(compare, mode, "CappedLayer", capped_layer, tp=2, sequence_parallel=True, tied=True)
+    checks.on_ranks(checks.compare_fallback, mode, "hooks", forward_hook, tp=2, sequence_parallel=True, tied=True)
 
 
 @pytest.mark.parametrize(
@@ -186,11 +159,11 @@ def test_fallback_with_sequence_parallelism_and_tied_weights(mode):
 )
 def test_code_after_the_head_gets_real_logits(change):
     for mode in checks.MODES[:2]:
-        checks.on_ranks(compare, mode, "reads or changes them", change=change, cls=ChangesLogits)
+        checks.on_ranks(checks.compare_fallback, mode, "reads or changes them", change=change, cls=ChangesLogits)
 
 
 def test_a_models_own_loss_is_kept():
-    (report,) = checks.on_ranks(compare, "patch", "own compute_language_model_loss", cls=SmoothedLoss)
+    (report,) = checks.on_ranks(checks.compare_fallback, "patch", "own compute_language_model_loss", cls=SmoothedLoss)
     assert report.status == "unfused"
 
 
@@ -202,7 +175,7 @@ def smooth_labels(model):
 
 
 def test_a_models_own_cross_entropy_is_kept():
-    (report,) = checks.on_ranks(compare, "patch", "own vocab_parallel_cross_entropy", smooth_labels)
+    (report,) = checks.on_ranks(checks.compare_fallback, "patch", "own vocab_parallel_cross_entropy", smooth_labels)
     assert report.status == "unfused"
 
 
@@ -223,7 +196,7 @@ def patched_in_megatron(name):
         return (2 * output[0], output[1]) if isinstance(output, tuple) else 2 * output
 
     with mock.patch.object(owners[0], name, doubled), mock.patch.object(owners[-1], name, doubled):
-        return compare("patch", name)
+        return checks.compare_fallback("patch", name)
 
 
 @pytest.mark.parametrize("name", ["forward", "compute_language_model_loss", "vocab_parallel_cross_entropy"])
@@ -263,27 +236,7 @@ class Checkpointed(GPTModel):
 
 @pytest.mark.parametrize("mode", checks.MODES)
 def test_a_head_inside_a_reentrant_checkpoint_runs_for_real(mode):
-    checks.on_ranks(compare, mode, "inside a torch.autograd.Function", cls=Checkpointed)
-
-
-class WeighsByConfidence(GPTModel):
-    """Does what Megatron's MTP code does: it passes a copy of the labels, then asks for the largest logit."""
-
-    def forward(self, *args, labels):
-        logits = super().forward(*args).transpose(0, 1).contiguous()
-        return self.compute_language_model_loss(labels.clone(), logits) * logits.max(dim=-1)[0].detach().T
-
-
-def largest_logit():
-    # In fp32, Megatron's loss overwrites its logits.
-    model = models.build_gpt(cls=WeighsByConfidence, dtype=torch.float16)
-    expected = checks.results(model, "patch", False)
-    with pytest.warns(UserWarning, match="reads or changes them"):
-        checks.assert_same(checks.results(model, "patch", True), expected, torch.float16)
-
-
-def test_the_largest_logit_is_real_after_the_loss():
-    checks.on_ranks(largest_logit, tp=2)
+    checks.on_ranks(checks.compare_fallback, mode, "inside a torch.autograd.Function", cls=Checkpointed)
 
 
 def cut_logits():
@@ -328,7 +281,7 @@ class Doubled(torch.autograd.Function):
 
 
 def custom_function():
-    compare("patch", "reads or changes", change=Doubled.apply, cls=ChangesLogits)
+    checks.compare_fallback("patch", "reads or changes", change=Doubled.apply, cls=ChangesLogits)
 
 
 def test_a_custom_function_on_the_logits_never_loses_its_gradient():
@@ -357,6 +310,50 @@ def deferred_wgrad(mode):
 @pytest.mark.parametrize("mode", checks.MODES[:2])
 def test_deferred_weight_gradient_gets_its_buffers(mode):
     checks.on_ranks(deferred_wgrad, mode)
+
+
+def under_a_global_hook(mode):
+    def mark(model):
+        model.output_layer.is_head = True
+
+    def clamp_logits(module, args, output):
+        return (
+            (output[0].clamp(-1, 1), None) if hasattr(module, "is_head") and type(output[0]) is torch.Tensor else None
+        )
+
+    with torch.nn.modules.module.register_module_forward_hook(clamp_logits):
+        report = checks.compare_fallback(mode, "global module hooks", mark)
+    model = models.build_gpt()
+    with checks.no_logits():
+        checks.results(model, mode, True)
+    return report
+
+
+@pytest.mark.parametrize("mode", checks.MODES[:2])
+def test_a_global_hook_sees_real_logits_while_it_lasts(mode):
+    (report,) = checks.on_ranks(under_a_global_hook, mode)
+    assert report.status == "unfused"
+
+
+def batch_invariant_loss(where):
+    from megatron.core.transformer.custom_layers import batch_invariant_kernels
+
+    model, batch = models.build_gpt(dtype=torch.bfloat16), checks.make_batch()
+    model.config = copy.copy(model.config)  # the other layers would need Megatron's GPU kernels
+    model.config.batch_invariant_mode = where == "config"
+    expected = model(*batch.args, labels=batch.labels)
+    with mock.patch.object(batch_invariant_kernels, "is_batch_invariant_mode_enabled", lambda: where == "process"):
+        (report,) = patch(model)
+        with pytest.warns(UserWarning, match="batch_invariant_mode"):
+            assert torch.equal(model(*batch.args, labels=batch.labels), expected)
+    return report
+
+
+@pytest.mark.parametrize("where", ["config", "process"])
+def test_batch_invariant_mode_keeps_megatrons_bits(where):
+    checks.skip_without("batch_invariant_mode")
+    (report,) = checks.on_ranks(batch_invariant_loss, where)
+    assert report.status == "unfused" and "batch_invariant_mode" in report.reason
 
 
 def dtensor_weight():

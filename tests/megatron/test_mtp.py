@@ -1,16 +1,20 @@
 """Multi-token prediction: every head is fused, with stock's loss, metrics and gradients."""
 
+import re
+
 import pytest
 import torch
 
 pytest.importorskip("megatron.core")
 
-from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+from megatron.core.models.gpt import GPTModel
 
-from logitless.megatron import patch
+from logitless.megatron import patch, unpatch
+from logitless.ops.warn import warn_once
 from tests.megatron import checks as checks
 from tests.megatron import models as models
 
+ACCEPTANCE = "accept|correct|total"  # how the names of that metric begin
 COMMON_IDS = (0, 50)  # one in each half of the vocabulary
 
 # What each launcher sets that bears on the head or its gradient. All three fuse gradient accumulation.
@@ -20,12 +24,6 @@ BRIDGE = MEGATRON_LM | {
     "ddp": {"use_distributed_optimizer": True, "overlap_grad_reduce": True},
 }
 VERL = {"dtype": torch.bfloat16, "variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}
-
-
-def take_metrics():
-    found = {name: x.clone() for name, x in MTPLossLoggingHelper.tracker.items() if torch.is_tensor(x)}
-    MTPLossLoggingHelper.tracker.clear()
-    return found
 
 
 def favor_common_ids(model):
@@ -44,7 +42,7 @@ def return_main_logits(model, labels):
     )
 
 
-def compare_with_stock(mode, reason=None, **config):
+def compare_with_stock(mode, reason=None, linear_loss=False, **config):
     config = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.5} | config
     batch = checks.make_batch()
     batch.kwargs["loss_mask"] = batch.mask.float()
@@ -57,15 +55,19 @@ def compare_with_stock(mode, reason=None, **config):
 
     # With the fusion, stock up to 0.19 loses the gradient that MTP gives a tied embedding on a later pipeline stage.
     stock = checks.build_chunks(prepare=prepare_stock, **config | {"gradient_accumulation_fusion": False})
+    if linear_loss:  # the dev branch's kernel for it needs a Blackwell GPU, so stock keeps the plain cross entropy
+        config |= {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "linear"}
     fused = checks.build_chunks(prepare=favor_common_ids, **config)
-    take_metrics()
+    checks.take_mtp_metrics()
     with_labels = type(batch)(**vars(batch) | {"kwargs": batch.kwargs | {"labels": batch.labels}})
     expected = checks.schedule_step(stock, mode, False, [batch if mode == "patch" else with_labels] * 2)
-    expected |= take_metrics()
+    expected |= checks.take_mtp_metrics()
     assert all(x.any() for name, x in expected.items() if "correct" in name or ".mtp." in name)
     patch(fused)
     with checks.no_logits() if reason is None else pytest.warns(UserWarning, match=reason):
-        actual = checks.schedule_step(fused, mode, True, [batch] * 2) | take_metrics()
+        actual = checks.schedule_step(fused, mode, True, [batch] * 2) | checks.take_mtp_metrics()
+    if linear_loss:  # with which Megatron counts no accepted tokens
+        actual, expected = ({k: x for k, x in d.items() if not re.match(ACCEPTANCE, k)} for d in (actual, expected))
     checks.assert_same(actual, expected, config.get("dtype", torch.float32))
 
 
@@ -106,3 +108,32 @@ def test_variants(config, reason):
     checks.skip_without(*config)
     for mode in checks.MODES[:2]:
         checks.on_ranks(compare_with_stock, mode, reason, **config)
+
+
+class ReadsItsMTPLogits(GPTModel):
+    """Passes a copy of the labels, as an MTP head does, and then reads the logits as Megatron's metric would."""
+
+    def forward(self, *args, labels):
+        self.config.mtp_num_layers, layers = None, self.config.mtp_num_layers
+        logits = super().forward(*args).transpose(0, 1).contiguous()
+        self.config.mtp_num_layers = layers
+        loss = self.compute_language_model_loss(labels.clone(), logits)
+        return loss, self.read(logits)
+
+
+def read_after_the_loss():
+    # In fp32, Megatron's loss would overwrite its logits.
+    model, batch = models.build_gpt(cls=ReadsItsMTPLogits, dtype=torch.float16), checks.make_batch()
+    model.config.mtp_num_layers = 1
+    for model.read in (lambda logits: tuple(logits.max(dim=-1)), lambda logits: torch.argmax(logits, dim=-1)):
+        unpatch(model)
+        _, expected = model(*batch.args, labels=batch.labels)
+        patch(model)
+        warn_once.cache_clear()
+        with pytest.warns(UserWarning, match="reads or changes them"):
+            _, actual = model(*batch.args, labels=batch.labels)
+        torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+def test_the_largest_logit_of_an_mtp_head_is_real():
+    checks.on_ranks(read_after_the_loss, tp=2)

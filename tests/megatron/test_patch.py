@@ -1,4 +1,4 @@
-"""The life of a patch, the calls that it leaves alone, options, wrappers and the trainers' seam."""
+"""The life of a patch, the calls that it leaves alone, options and wrappers."""
 
 import copy
 import inspect
@@ -12,21 +12,17 @@ import torch
 pytest.importorskip("megatron.core")
 
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer.module import Float16Module
 
-from logitless.megatron import TokenLayout, forward_logprobs, forward_token_loss, patch, unpatch
-from logitless.megatron._seam import DeferredLogits, defer_logits
+from logitless.megatron import (
+    TokenLayout,
+    forward_logprobs,
+    forward_token_loss,
+    patch,
+    unpatch,
+)
 from tests.megatron import checks as checks
 from tests.megatron import models as models
 from tests.support.ranks import rank_device
-
-
-def snapshot(model):
-    """Every module's attributes and hooks, by identity."""
-    return [
-        ({name: id(value) for name, value in vars(module).items()}, list(module._forward_hooks))
-        for module in (model, model.output_layer)
-    ]
 
 
 def used_model():
@@ -36,15 +32,15 @@ def used_model():
 
 def patch_twice_and_unpatch():
     model, expected = used_model()
-    before, keys, signature = snapshot(model), list(model.state_dict()), inspect.signature(model.forward)
+    before, keys, signature = checks.snapshot(model), list(model.state_dict()), inspect.signature(model.forward)
     assert patch(model) == patch([model])
     assert list(model.state_dict()) == keys and inspect.signature(model.forward) == signature
     with checks.no_logits():
         checks.assert_same(checks.results(model, "patch", False), expected)
     unpatch(model)
     unpatch(model)
-    assert snapshot(model) == before
-    with checks.no_logits(), pytest.raises(AssertionError, match="real output layer"):
+    assert checks.snapshot(model) == before
+    with pytest.raises(AssertionError, match="real output layer"), checks.no_logits():
         checks.results(model, "patch", False)
 
 
@@ -66,7 +62,7 @@ def unpatch_under_another_patch():
     patch(model)
     unpatch(model)
     assert model.forward is theirs
-    with checks.no_logits(), pytest.raises(AssertionError, match="real output layer"):
+    with pytest.raises(AssertionError, match="real output layer"), checks.no_logits():
         checks.results(model, "patch", False)
     checks.assert_same(checks.results(model, "patch", False), expected)
 
@@ -138,7 +134,7 @@ def an_exception_leaves_the_model_as_it_was():
     model, expected = used_model()
     batch = checks.make_batch()
     patch(model)
-    before = snapshot(model)
+    before = checks.snapshot(model)
     for error in (torch.OutOfMemoryError, KeyboardInterrupt):
 
         def fail(*args, error=error):
@@ -148,10 +144,10 @@ def an_exception_leaves_the_model_as_it_was():
             for mode in checks.MODES:
                 with module.register_forward_pre_hook(fail), pytest.raises(error):
                     checks.forward(model, batch, mode, True)
-                assert snapshot(model) == before
+                assert checks.snapshot(model) == before
     with pytest.raises(ValueError, match="labels has shape"):
         model(*batch.args, labels=batch.labels[:, 1:])
-    assert snapshot(model) == before and isinstance(model(*batch.args), torch.Tensor)
+    assert checks.snapshot(model) == before and isinstance(model(*batch.args), torch.Tensor)
     with checks.no_logits():
         checks.assert_same(checks.results(model, "patch", False), expected)
 
@@ -166,15 +162,19 @@ def bad_arguments():
         (ValueError, r"mask has shape \[3, 15\]", {"mask": batch.mask[:, 1:]}),
         (ValueError, r"score_ids has shape \[3, 16\].*K\]", {"score_ids": labels}),
         (TypeError, "group comes from", {"group": None}),
+        (TypeError, "logit_scale.*None", {"logit_scale": None}),
     ]:
         with pytest.raises(error, match=message):
             forward_logprobs(model, *batch.args, **{"labels": labels} | arguments)
     with pytest.raises(TypeError, match="per_token is one tensor"):
         forward_token_loss(model, *batch.args, labels=labels, loss_fn=checks.policy_loss, per_token=labels)
-    before = snapshot(model)
+    before = checks.snapshot(model)
     with pytest.raises(TypeError, match="model is a Linear"):
         patch([model, torch.nn.Linear(2, 2)])
-    assert snapshot(model) == before
+    for name, value in [("backend", "cuda"), ("logit_dtype", "bf16"), ("vocab_size", 97), ("vocab_size", 0)]:
+        with pytest.raises((TypeError, ValueError), match=f"{name}.*{value}"):
+            patch(model, **{name: value})
+    assert checks.snapshot(model) == before
 
 
 class ExtraKeyword(GPTModel):
@@ -327,22 +327,6 @@ def options_of_patch():
 
 def test_padded_vocabulary_and_gathered_logits():
     checks.on_ranks(options_of_patch, tp=2)
-
-
-def read_the_stand_in():
-    model, batch = models.build_gpt(dtype=torch.bfloat16), checks.make_batch()
-    model = Float16Module(model.config, model)
-    wanted = model(*batch.args)
-    with defer_logits(model):
-        logits = model(*batch.args)
-    assert isinstance(logits, DeferredLogits)
-    assert (logits.ndim, logits.shape, logits.dtype) == (3, wanted.shape, wanted.dtype) and not logits.computed
-    with pytest.warns(UserWarning, match="reads or changes them"):
-        assert torch.equal(logits, wanted)
-
-
-def test_a_trainer_that_reads_the_stand_in_gets_the_logits():
-    checks.on_ranks(read_the_stand_in)
 
 
 def test_importing_needs_no_megatron():

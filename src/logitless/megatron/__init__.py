@@ -3,5 +3,15 @@
 from ._forward import forward_logprobs, forward_token_loss
 from ._layout import TokenLayout
 from ._patch import PatchReport, patch, unpatch
+from ._seam import DeferredLogits, defer_logits
 
-__all__ = ["PatchReport", "TokenLayout", "forward_logprobs", "forward_token_loss", "patch", "unpatch"]
+__all__ = [
+    "DeferredLogits",
+    "PatchReport",
+    "TokenLayout",
+    "defer_logits",
+    "forward_logprobs",
+    "forward_token_loss",
+    "patch",
+    "unpatch",
+]

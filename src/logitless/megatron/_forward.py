@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from logitless import linear_logprobs
 
-from ._model import has_value_head, holds_head, language_model
+from ._model import find_language_model, has_value_head, holds_head
 from ._seam import DeferredLogits, defer_logits
 
 _OPTIONS = tuple(linear_logprobs.__kwdefaults__ or ())
@@ -45,7 +45,7 @@ def forward_token_loss(
 
 def _forward(model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Any, dict]:
     options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
-    lm = language_model(model)
+    lm, _ = find_language_model(model)
     if lm is not None and lm.config.mtp_num_layers:
         kwargs["labels"] = labels
     if not holds_head(lm):

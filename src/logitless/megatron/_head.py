@@ -1,13 +1,98 @@
-"""The inputs of Megatron's output layer, wired so that their gradients go where Megatron would put them."""
+"""Megatron's output layer with its matmul deferred, and its gradients sent where Megatron would put them."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from logitless._hosts.graph import inside_function
 from logitless._hosts.head import HeadInputs
+from logitless._hosts.logits import DeferredLogits
+from logitless._hosts.per_thread import current, redirected
 from logitless.ops.core.wiring import WiredWeight
+
+from ._model import tp_group
+from ._options import patch_options
+from ._reasons import own_logits, warn_unfused
+
+_LOGITS_USED = "code between its output layer and its loss reads or changes them"
+_IN_FUNCTION = "its output layer runs inside a torch.autograd.Function, such as a reentrant checkpoint"
+
+
+@contextmanager
+def deferring_head(lm: Any, scored_with_grad: bool, defer_gathered: bool) -> Iterator[None]:
+    """Within the block, `ColumnParallelLinear.forward` gives a stand-in when it runs as `lm`'s output layer.
+
+    A subclass's own forward still runs around that, so a scale or a softcap in it is recorded like the model's.
+    """
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    head, real_matmul = lm.output_layer, current(ColumnParallelLinear.forward)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        reached = False
+
+        def matmul(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal reached
+            if layer is not head:
+                return real_matmul(layer, *args, **kwargs)
+            reached = True
+            return _defer_matmul(lm, partial(real_matmul, head), scored_with_grad, defer_gathered, *args, **kwargs)
+
+        with redirected(ColumnParallelLinear, "forward", matmul):
+            output = type(head).forward(head, *args, **kwargs)
+        if not (reached or kwargs.get("output_cross_entropy_loss")):
+            warn_unfused(lm, own_logits(head))
+        return output
+
+    with redirected(head, "forward", forward):
+        yield
+
+
+def _defer_matmul(
+    lm: Any,
+    real_matmul: Callable[..., Any],
+    scored_with_grad: bool,
+    defer_gathered: bool,
+    input_: Tensor,
+    weight: Tensor | None = None,
+    runtime_gather_output: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """From `input_` on, the arguments and the result are those of `ColumnParallelLinear.forward`."""
+    layer, group = lm.output_layer, tp_group(lm)
+    weight = layer.weight if weight is None else weight
+
+    def run(hidden: Tensor) -> Any:
+        return real_matmul(hidden, weight, runtime_gather_output, *args, **kwargs)
+
+    split = group.size() > 1
+    gathered = split and bool(layer.gather_output if runtime_gather_output is None else runtime_gather_output)
+    if weight is None or input_.ndim != 3 or gathered and not defer_gathered:
+        return run(input_)
+    if scored_with_grad and inside_function():  # a stand-in could not carry its gradient out of the Function
+        warn_unfused(lm, _IN_FUNCTION)
+        return run(input_)
+    inputs = MegatronHead(
+        input_,
+        weight,
+        bias=None if layer.skip_bias_add else layer.bias,
+        group=group if split else None,
+        gathered=gathered,
+        sequence_parallel=split and layer.sequence_parallel,
+        reduce_hidden_grad=layer.sequence_parallel or layer.allreduce_dgrad or not layer.disable_grad_reduce,
+        into_main_grad=layer.gradient_accumulation_fusion,
+        defaults=patch_options(lm),
+    )
+    logits = DeferredLogits.of_head(
+        inputs, lambda given: run(given.hidden)[0], lambda _: warn_unfused(lm, _LOGITS_USED)
+    )
+    return logits, layer.bias if layer.skip_bias_add else None
 
 
 @dataclass(frozen=True)
