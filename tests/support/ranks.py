@@ -6,6 +6,7 @@ behind in its process (patches, process groups) is still there for the next one.
 
 import atexit
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -35,24 +36,39 @@ class RankError(AssertionError):
 
 def run_ranks(world_size, fn, /, *args, **kwargs):
     """Call the module-level `fn(*args, **kwargs)` on every rank and return the results in rank order."""
-    job = pickle.dumps((fn, args, kwargs))
-    if world_size not in _pools:
-        _pools[world_size] = _Pool(world_size)
+    # Forking after the imports is far quicker, but an import may have touched CUDA.
+    return _run(_pools, world_size, not torch.cuda.is_available(), fn, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def own_ranks(world_size):
+    """Yields a `run_ranks` whose processes start empty and serve nobody else, for a host that patches what it loads."""
+    pools = {}
     try:
-        return _pools[world_size].run(job)
-    except BaseException:
-        _pools.pop(world_size).close()  # the other ranks may be stuck in a collective
-        raise
+        yield functools.partial(_run, pools, world_size, False)
+    finally:
+        for pool in pools.values():
+            pool.close()
 
 
 def rank_device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def _run(pools, world_size, fork, fn, /, *args, **kwargs):
+    job = pickle.dumps((fn, args, kwargs))
+    if world_size not in pools:
+        pools[world_size] = _Pool(world_size, fork)
+    try:
+        return pools[world_size].run(job)
+    except BaseException:
+        pools.pop(world_size).close()  # the other ranks may be stuck in a collective
+        raise
+
+
 class _Pool:
-    def __init__(self, world_size):
-        # Forking after the imports is far quicker, but an import may have touched CUDA.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    def __init__(self, world_size, fork):
+        context = multiprocessing.get_context("forkserver" if fork else "spawn")
         context.set_forkserver_preload([name for name in _SLOW_IMPORTS if name in sys.modules] + PRELOAD)
         self.folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self.pipes, self.processes = [], []
