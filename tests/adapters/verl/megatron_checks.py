@@ -1,7 +1,6 @@
-"""What the ranks of test_verl.py run: the same step with and without the adapter."""
+"""What the ranks of test_megatron_engine.py run: the same step with and without the adapter."""
 
-import logging
-import warnings
+import tempfile
 from functools import partial, wraps
 from unittest import mock
 
@@ -11,40 +10,16 @@ import torch.distributed as dist
 from megatron.core import parallel_state as mpu
 from megatron.core import tensor_parallel
 from ray import cloudpickle
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from verl.models.mcore import model_forward_fused
 from verl.workers.config import MtpConfig
 
 from tests.adapters.verl import megatron_engine as verl_engine
-from tests.adapters.verl.megatron_engine import (
-    PROMPTS,
-    RESPONSES,
-    VOCAB,
-    build_engine,
-    loss_function,
-    make_batch,
-    model_config,
-)
+from tests.adapters.verl.batches import VOCAB, loss_function, make_batch
+from tests.adapters.verl.comparison import TOLERANCE, adapter_says, assert_same, run_batch
+from tests.adapters.verl.megatron_engine import build_engine, model_config
 from tests.megatron import models as megatron_models
 
-TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # stock rounds its logits to the model's dtype
-
-
-class LogitsWatch(TorchDispatchMode):
-    """Notes every tensor with a vocabulary shard for each [sequence, batch] position, backward included."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        width = VOCAB // mpu.get_tensor_model_parallel_world_size()
-        for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and x.ndim == 3 and not x.is_nested and x.shape[-1] == width:
-                self.seen.append(function)
-        return result
+LOG_LINE = "logitless now computes the log-probs of verl's Megatron engine"
 
 
 class VisionModel(torch.nn.Module):
@@ -95,65 +70,48 @@ def step(*, stock, loss="ppo", batch=None, model=None, head=None, vision=False, 
         engine["use_fused_kernels"] = False
     data = make_batch(use_fused_kernels=engine.get("use_fused_kernels", False), **batch or {})
     engine = build_engine(VisionModel(model) if vision else model, config, stock=stock, **engine)
-    function = loss if callable(loss) else loss_function(loss)
-    with torch.set_grad_enabled(function is not None), LogitsWatch() as watch:
-        output = engine.forward_backward_batch(data, function, forward_only=function is None)
-    metrics = {
-        name: [float(getattr(value, "values", [value])[0]) for value in _as_list(values)]
-        for name, values in output.get("metrics", {}).items()
-    }
-    return {
-        "outputs": {name: x.values() for name, x in output.get("model_output", {}).items()},
-        "numbers": metrics | {"loss": output.get("loss", [])},
-        "gradients": megatron_models.gradients(engine.module[0]) if function else {},
-        "made_logits": bool(watch.seen),
-    }
-
-
-def _as_list(values):
-    if isinstance(values, list):
-        return values
-    return values.values if hasattr(values, "values") else [values]
-
-
-def expected_positions(which):
-    """Position t scores token t + 1."""
-    pieces = [torch.arange(p + r) for p, r in zip(PROMPTS, RESPONSES, strict=True)]
-    read = [(t >= p - 1) & (t < len(t) - 1) for t, p in zip(pieces, PROMPTS, strict=True)]
-    if which == "loss_mask":
-        read[1][3:6] = False
-        read[0][-1] = True
-    return torch.cat(read) | (which == "all")
+    function = loss if callable(loss) else loss_function(loss, "megatron")
+    width = VOCAB // mpu.get_tensor_model_parallel_world_size()
+    return run_batch(engine, data, function, width, partial(megatron_models.gradients, engine.module[0]))
 
 
 def compare(scored="responses", outputs=("log_probs",), warning=None, **settings):
-    want = step(stock=True, **settings)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        got = step(stock=False, **settings)
-    said = [str(w.message) for w in caught if str(w.message).startswith("logitless")]
-    assert any(warning in text for text in said) if warning else not said, said
-
+    """With a `warning`, the adapter must make the full logits, and must not log that it took over."""
     last = mpu.is_pipeline_last_stage()
-    assert want["made_logits"] == (last and not settings.get("value_model"))
-    assert got["made_logits"] == bool(warning)
-    assert got["outputs"].keys() == want["outputs"].keys() >= set(outputs if last else ())
-    assert got["numbers"].keys() == want["numbers"].keys()
-    assert got["gradients"].keys() == want["gradients"].keys()
+    has_logits = last and not settings.get("value_model")
+    want = step(stock=True, **settings)
+    with adapter_says(warning, LOG_LINE if has_logits and not warning else None):
+        got = step(stock=False, **settings)
+    assert bool(want.made_logits) == has_logits
+    assert bool(got.made_logits) == bool(warning), got.made_logits
+    assert want.outputs.keys() >= set(outputs if last else ())
+    assert_same(got, want, scored, settings.get("model", {}).get("dtype", torch.float32))
+    return sorted(want.numbers)
 
-    tolerance = TOLERANCE[settings.get("model", {}).get("dtype", torch.float32)]
-    close = partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance)
-    read = expected_positions(scored)
-    for name, value in want["outputs"].items():
-        close(got["outputs"][name].cpu(), value.cpu() * read, msg=f"{name}: {{}}".format)
-    close(got["numbers"], want["numbers"])
-    for name, grad in want["gradients"].items():
-        assert (got["gradients"][name] - grad).norm() < tolerance * grad.norm(), name
-    return sorted(want["numbers"])
+
+def compare_recorded_logits(verls_kernel, model=(), **settings):
+    """Megatron's config logger makes the head fall back, though it leaves the logits as they are."""
+    from logitless.adapters.verl import linear_cross_entropy
+
+    reason = "Megatron is recording the logits"
+    # verl's kernel needs a GPU and 16-bit inputs, so its twin runs in its place.
+    twin = mock.patch.object(model_forward_fused, "linear_cross_entropy", wraps=linear_cross_entropy)
+    with tempfile.TemporaryDirectory() as folder, twin as kernel, mock.patch("torch.save"):
+        settings = {"use_fused_kernels": True, "batch": {"temperature": 0.7, "calculate_entropy": True}} | settings
+        settings["model"] = dict(model, config_logger_dir=folder)
+        if verls_kernel:
+            want = step(stock=True, **settings)
+            with adapter_says(f"leaves this model to verl's fused kernel: {reason}"):
+                got = step(stock=False, **settings)
+            assert want.made_logits and not got.made_logits
+            assert_same(got, want, "all")
+        else:
+            compare(warning=f"full logits of this GPTModel: {reason}", **settings)
+    assert kernel.call_count == 2 * verls_kernel
 
 
 def compare_low_rank_head():
-    compare(head=LowRankHead, warning="LowRankHead")
+    compare(head=LowRankHead, warning="LowRankHead", use_fused_kernels=True, batch={"temperature": 0.7})
 
 
 def compare_value_model():
@@ -177,7 +135,7 @@ def compare_own_distillation_loss():
 
 
 def compare_wrapped_loss():
-    stock = loss_function("sft")
+    stock = loss_function("sft", "megatron")
 
     @wraps(stock.func)
     def with_prompts(model_output, **kwargs):
@@ -195,30 +153,15 @@ def compare_own_processor(before_the_adapter):
         return stock(self, logits * 2, *args, **kwargs)
 
     model_config()
-    from logitless.adapters.verl import _engine
+    from logitless.adapters.verl import _megatron
 
     methods = {name: getattr(engine_class, name) for name in ("forward_step", "_maybe_enable_fused_kernels")}
     if before_the_adapter:
         methods = {name: method.__wrapped__ for name, method in methods.items()}
     with mock.patch.multiple(engine_class, _lm_head_logits_processor=doubled, **methods):
         if before_the_adapter:
-            _engine.patch_engine(verl_engine.transformer_impl)
+            _megatron.patch_engine(verl_engine.transformer_impl)
         compare(scored="all", warning="its own _lm_head_logits_processor")
-
-
-def log_lines():
-    """What the adapter logs over two micro-batches, in a process that has made none."""
-    model_config()
-    from logitless.adapters.verl import _engine
-
-    _engine._announce.cache_clear()
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: record.name.startswith("logitless") and lines.append(record.getMessage())
-    logging.root.addHandler(handler)
-    step(stock=False, loss=None)
-    logging.root.removeHandler(handler)
-    return lines
 
 
 def pickled_worker_config():
@@ -229,14 +172,14 @@ def pickled_worker_config():
 
 def refuses_a_step_that_bypasses_the_seam():
     model_config()
-    from logitless.adapters.verl import _engine
+    from logitless.adapters.verl import _megatron
 
     class Engine(verl_engine.MegatronEngineWithLMHead):
         def forward_step(self, batch_iter, model, postprocess_micro_batch_func):
             return None
 
     module = mock.Mock(MegatronEngineWithLMHead=Engine)
-    _engine.patch_engine(module)
+    _megatron.patch_engine(module)
     engine = Engine.__new__(Engine)
     engine.model_config = model_config()
     with pytest.raises(RuntimeError, match="needs forward_step to call verl.models.mcore.get_mcore_"):

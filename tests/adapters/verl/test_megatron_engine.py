@@ -4,8 +4,6 @@ Only the ranks import verl, which is slow.
 """
 
 import importlib
-import importlib.metadata
-import importlib.util
 import subprocess
 import sys
 from functools import partial
@@ -13,16 +11,9 @@ from functools import partial
 import pytest
 import torch
 
+from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, installed_version
 
-def _version(name):
-    try:
-        return tuple(map(int, importlib.metadata.version(name).split(".")[:2]))
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip(f"needs {name}", allow_module_level=True)
-
-
-VERL = _version("verl")
-if _version("megatron-core") >= (0, 20) and VERL <= (0, 9):
+if installed_version("megatron-core") >= (0, 20) and VERL <= (0, 9):
     pytest.skip("verl cannot import megatron-core 0.20 or later; install 0.19", allow_module_level=True)
 
 from tests.megatron.checks import on_ranks  # noqa: E402
@@ -30,8 +21,7 @@ from tests.support.ranks import PRELOAD  # noqa: E402
 
 PRELOAD += ["verl.workers.engine.megatron.transformer_impl", "verl.workers.utils.losses"]
 
-from_0_8 = pytest.mark.skipif(VERL < (0, 8), reason="verl itself cannot run this before 0.8")
-from_0_9 = pytest.mark.skipif(VERL < (0, 9), reason="verl itself cannot run this before 0.9")
+has_mup = pytest.mark.skipif(installed_version("megatron-core") < (0, 17), reason="came with megatron-core 0.17")
 layouts = pytest.mark.parametrize("thd", [True, False], ids=["thd", "bshd"])
 ENTROPY = {"batch": {"calculate_entropy": True}, "outputs": ["log_probs", "entropy"]}
 SP = {"sequence_parallel": True}
@@ -70,7 +60,7 @@ def test_bf16_under_float16_module():
     compare({"tp": 2}, model=SP | {"dtype": torch.bfloat16, "init_method_std": 0.1}, **ENTROPY)
 
 
-@pytest.mark.skipif(_version("megatron-core") < (0, 17), reason="came with megatron-core 0.17")
+@has_mup
 def test_mup():
     compare(model={"use_mup": True, "mup_output_mult": 0.3}, **ENTROPY)
 
@@ -157,8 +147,24 @@ def test_a_wrapper_of_verls_loss_gets_every_token():
     check("compare_wrapped_loss")
 
 
-def test_logs_one_line():
-    assert check("log_lines") == ["logitless now computes the log-probs of verl's Megatron engine"]
+@pytest.mark.parametrize(("layout", "model"), [({}, {}), ({"tp": 2}, SP)], ids=["alone", "tp2-sp"])
+def test_a_head_that_falls_back_keeps_verls_kernel(layout, model):
+    check("compare_recorded_logits", layout, verls_kernel=True, model=model)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"use_fused_kernels": False}, id="not-asked-for"),
+        pytest.param({"layout": {"tp": 2}}, id="tp2-without-sp"),
+        pytest.param({"thd": False}, id="bshd"),
+        pytest.param({"batch": {}}, id="a-temperature-for-each-sample"),
+        pytest.param({"batch": {"temperature": 0.7, "calculate_sum_pi_squared": True}}, id="sum", marks=from_0_8),
+        pytest.param({"model": {"use_mup": True, "mup_output_mult": 0.3}}, id="mup", marks=has_mup),
+    ],
+)
+def test_a_head_that_falls_back_makes_logits_where_verls_kernel_would_be_wrong(settings):
+    check("compare_recorded_logits", verls_kernel=False, **settings)
 
 
 def test_a_step_that_bypasses_the_seam_is_an_error():
@@ -195,4 +201,4 @@ def test_a_worker_that_only_unpickles_its_config_gets_the_adapter():
     config = check("pickled_worker_config")
     worker = subprocess.run([sys.executable, "-c", WORKER], input=config, capture_output=True, timeout=300)
     assert worker.returncode == 0, worker.stderr.decode()
-    assert worker.stdout.decode().strip().endswith("adapters/verl/_engine.py")
+    assert worker.stdout.decode().strip().endswith("adapters/verl/_megatron.py")

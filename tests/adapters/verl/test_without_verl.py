@@ -2,12 +2,12 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
-from logitless.adapters.verl import _engine, linear_cross_entropy
+from logitless.adapters.verl import _fsdp, _megatron, linear_cross_entropy
 from tests.support.cases import make
 from tests.support.oracle import oracle
 
@@ -45,7 +45,7 @@ class Engine:
 @pytest.mark.parametrize(
     ("engine", "getter", "needs"),
     [
-        (None, "get_mcore_engine_forward_fn", "MegatronEngineWithLMHead.forward_step"),
+        (None, "get_mcore_engine_forward_fn", "engine.MegatronEngineWithLMHead"),
         (Engine, "renamed", "verl.models.mcore.get_mcore_engine_forward_fn"),
         (
             type("Engine", (Engine,), {"forward_step": lambda self, batch, model: None}),
@@ -59,14 +59,67 @@ class Engine:
         ),
     ],
 )
-def test_an_unknown_seam_is_an_error(engine, getter, needs):
+def test_an_unknown_megatron_seam_is_an_error(engine, getter, needs):
     with pytest.raises(RuntimeError, match=f"it needs {needs}.*Use verl 0.7.1, 0.8 or 0.9"):
-        _engine._check_seams(engine, SimpleNamespace(**{getter: print}))
+        _megatron._check_seams(_module(MegatronEngineWithLMHead=engine), SimpleNamespace(**{getter: print}))
 
 
-def test_a_verl_without_the_megatron_engine_fails_the_import(tmp_path):
-    (tmp_path / "verl").mkdir()
-    (tmp_path / "verl" / "__init__.py").write_text("__version__ = '9.0'")
-    command = [sys.executable, "-c", "import verl, logitless.adapters.verl"]
-    error = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300).stderr
-    assert "RuntimeError: logitless does not fit verl 9.0: it needs the module verl." in error
+def _module(**classes):
+    module = ModuleType("engine")
+    vars(module).update(classes)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("change", "needs"),
+    [
+        ({"_build_module": None}, "Engine._build_module"),
+        ({"forward_step": lambda self, batch: None}, r"Engine.forward_step\(micro_batch, loss_function\)"),
+        ({"prepare_model_outputs": None}, "Engine.prepare_model_outputs"),
+    ],
+)
+def test_an_unknown_fsdp_seam_is_an_error(change, needs):
+    names = "_build_module", "forward_step", "prepare_model_inputs", "prepare_model_outputs"
+    engine = type("Engine", (), dict.fromkeys(names, lambda self, micro_batch, loss_function, output: None) | change)
+    with pytest.raises(RuntimeError, match=f"it needs {needs}.*Use verl 0.7.1, 0.8 or 0.9"):
+        _fsdp.patch_engine(_module(FSDPEngineWithLMHead=engine, FSDPEngineWithValueHead=engine))
+
+
+LATER_VERL = {
+    "__init__.py": "__version__ = '9.0'",
+    "workers/config/model.py": "class HFModelConfig: ...",
+    "workers/engine/base.py": "class EngineRegistry:\n  new = classmethod(lambda cls, model_type, backend: 'built')",
+    "workers/engine/fsdp/transformer_impl.py": "class RenamedEngine: ...",
+}
+JOB = """
+import verl, logitless.adapters.verl, verl.workers.engine.fsdp.transformer_impl
+from verl.workers.engine.base import EngineRegistry
+
+for engine in [("value_model", "fsdp"), ("language_model", "fsdp2"), ("language_model", "megatron")]:
+    try:
+        print(EngineRegistry.new(*engine))
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+def _run_with_verl(folder, files, script):
+    for name, source in files.items():
+        path = folder / "verl" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source)
+    return subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True, timeout=300)
+
+
+def test_only_a_job_that_builds_an_engine_without_its_seam_is_refused(tmp_path):
+    job = _run_with_verl(tmp_path, LATER_VERL, JOB)
+    assert job.returncode == 0, job.stderr
+    value_model, fsdp, megatron = job.stdout.splitlines()
+    assert value_model == "built"
+    assert "does not fit verl 9.0: it needs verl.workers.engine.fsdp.transformer_impl.FSDPEngineWithLMHead" in fsdp
+    assert "does not fit verl 9.0: it needs the module verl.workers.engine.megatron.transformer_impl" in megatron
+
+
+def test_a_verl_without_engines_fails_the_import(tmp_path):
+    job = _run_with_verl(tmp_path, {"__init__.py": "__version__ = '9.0'"}, "import verl, logitless.adapters.verl")
+    assert "RuntimeError: logitless does not fit verl 9.0: it needs the module verl." in job.stderr

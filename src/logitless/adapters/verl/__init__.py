@@ -1,4 +1,4 @@
-"""verl's Megatron engine without logits. Importing this module turns it on:
+"""verl's FSDP and Megatron engines without logits. Importing this module turns it on:
 
 actor_rollout_ref.model.external_lib=logitless.adapters.verl
 """

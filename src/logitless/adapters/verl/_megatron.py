@@ -1,0 +1,188 @@
+"""Send verl's Megatron engine down its unfused branch, with a stand-in where that branch has logits.
+
+That branch already packs, shifts and CP-splits labels and temperature for every layout and model, then hands
+them with the logits to a `logits_processor`. Only the processor is replaced.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logitless._hosts.replaced import origin, replaced
+from logitless.megatron import DeferredLogits, defer_logits
+from logitless.megatron._model import holds_head, language_model, tp_group
+from logitless.megatron._reasons import why_unfused
+from logitless.ops.arguments import MIN_TEMPERATURE
+from logitless.ops.warn import warn_once
+
+from ._host import VERL, announce, warn_full_logits
+from ._request import FLAGS, Request
+
+ENGINE_MODULE = "verl.workers.engine.megatron.transformer_impl"
+_GETTERS = ("get_mcore_engine_forward_fn", "get_mcore_forward_no_padding_fn")  # from 0.8; 0.7
+_PROCESSOR = "_lm_head_logits_processor"  # from 0.9; before, a closure that no subclass can change
+_PROCESSOR_TAKES = {*FLAGS, "self", "logits", "label", "temperature", "logits_processor_func", "batch", "data_format"}
+
+
+def patch_engine(module: ModuleType) -> None:
+    mcore = importlib.import_module("verl.models.mcore")
+    getter = _check_seams(module, mcore)
+    engine_class = module.MegatronEngineWithLMHead
+    stock_step, stock_enable = engine_class.forward_step, engine_class._maybe_enable_fused_kernels
+
+    @functools.wraps(stock_enable)
+    def leave_fused_kernels_off(engine: Any) -> None:
+        if engine.is_value_model:
+            stock_enable(engine)
+        else:
+            engine._logitless_may_use_verls_kernel = engine.engine_config.use_fused_kernels
+            engine.engine_config.use_fused_kernels = False
+
+    @functools.wraps(stock_step)
+    def forward_step(engine: Any, batch_iter: Iterator[Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = next(batch_iter)
+        module.tu.assign_non_tensor(batch, use_fused_kernels=False)
+        run = functools.partial(stock_step, engine, iter([batch]), model, *args, **kwargs)
+        postprocess = kwargs.get("postprocess_micro_batch_func") or args[-1]
+        loss_function = getattr(postprocess, "keywords", {}).get("loss_function", postprocess)
+        request = Request("Megatron", batch, loss_function, engine.model_config.fused_kernel_options or {})
+        if reason := _why_stock(engine, model) or request.why_logits_needed():
+            warn_full_logits(reason)
+            return run()
+        if reason := _why_verls_kernel(engine, model, request):
+            warn_once(f"logitless leaves this model to verl's fused kernel: {reason}")
+            module.tu.assign_non_tensor(batch, use_fused_kernels=True)
+            with _verls_kernel(engine, stock_enable):
+                return run()
+
+        step, get_forward = _Step(engine, request), getattr(mcore, getter)
+        with (
+            replaced(engine, "prepare_model_inputs", step.prepare_model_inputs),
+            replaced(mcore, getter, lambda config: functools.partial(step.forward, get_forward(config))),
+        ):
+            result = run()
+        if not step.ran:
+            raise VERL.unsupported(f"it needs forward_step to call verl.models.mcore.{getter}")
+        return result
+
+    engine_class.forward_step, engine_class._maybe_enable_fused_kernels = forward_step, leave_fused_kernels_off
+
+
+def _check_seams(module: ModuleType, mcore: ModuleType) -> str:
+    """Returns the name of the function from which `forward_step` gets its unfused forward."""
+    VERL.require(module, "MegatronEngineWithLMHead")
+    engine_class = module.MegatronEngineWithLMHead
+    for name in ("forward_step", "prepare_model_inputs", "_maybe_enable_fused_kernels"):
+        VERL.require(engine_class, name)
+    takes = list(inspect.signature(engine_class.forward_step).parameters)
+    if takes[1:3] + takes[-1:] != ["batch_iter", "model", "postprocess_micro_batch_func"]:
+        needed = "forward_step(batch_iter, model, ..., postprocess_micro_batch_func)"
+        raise VERL.unsupported(f"it needs {needed}, not {takes}")
+    processor = getattr(engine_class, _PROCESSOR, None)
+    if processor and (unknown := sorted(set(inspect.signature(processor).parameters) - _PROCESSOR_TAKES)):
+        raise VERL.unsupported(f"it needs a {_PROCESSOR} without {', '.join(unknown)}, which it would ignore")
+    for getter in _GETTERS:
+        if hasattr(mcore, getter):
+            return getter
+    raise VERL.unsupported(f"it needs verl.models.mcore.{_GETTERS[0]}")
+
+
+def _why_stock(engine: Any, model: Any) -> str | None:
+    if hasattr(engine, _PROCESSOR) and origin(getattr(engine, _PROCESSOR)) != f"{ENGINE_MODULE}.{_PROCESSOR}":
+        return f"the engine has its own {_PROCESSOR}"
+    try:
+        language_model(model)
+    except TypeError:
+        return "it finds no Megatron language model inside the model's wrappers"
+    return None
+
+
+def _why_verls_kernel(engine: Any, model: Any, request: Request) -> str | None:
+    """Why we would make full logits, in a job that asked for verl's kernel and would get right results from it."""
+    lm = language_model(model)
+    if not (getattr(engine, "_logitless_may_use_verls_kernel", False) and holds_head(lm)):
+        return None
+    reason = why_unfused(lm)
+    return reason if reason and _kernel_fits_model(model, lm) and _kernel_fits_batch(engine, request) else None
+
+
+def _kernel_fits_model(model: Any, lm: Any) -> bool:
+    """verl's kernel multiplies the hidden states by the weight. It never calls the output layer, nor its hooks."""
+    from megatron.core.models.gpt import GPTModel
+    from verl.utils.megatron_utils import unwrap_model
+
+    head, config, outer = lm.output_layer, lm.config, unwrap_model(model)
+    if not (isinstance(lm, GPTModel) and lm in (outer, getattr(outer, "language_model", None))):
+        return False
+    if not origin(head.forward).startswith("megatron.core."):
+        return False
+    weight = lm.shared_embedding_or_output_weight() if head.weight is None else head.weight
+    ignored_by_the_kernel = (
+        head._forward_hooks or head._backward_hooks or head._backward_pre_hooks,
+        torch.nn.modules.module._global_forward_hooks,
+        not origin(getattr(head, "_forward_impl", head.forward)).startswith("megatron.core."),
+        getattr(config, "use_mup", False),
+        config.defer_embedding_wgrad_compute,
+        type(weight) not in (Tensor, torch.nn.Parameter) or getattr(head, "gtp_remat_size", 1) > 1,
+        getattr(getattr(model, "ddp_config", None), "overlap_param_gather", False),  # a hook waits for the weight
+        tp_group(lm).size() > 1 and not config.sequence_parallel,  # the layer would sum dH over the ranks
+    )
+    return not any(ignored_by_the_kernel)
+
+
+def _kernel_fits_batch(engine: Any, request: Request) -> bool:
+    if not engine.engine_config.use_remove_padding or engine.model_config.mtp.enable:
+        return False
+    one_temperature = len(torch.as_tensor(request.batch["temperature"]).unique()) == 1
+    return one_temperature and not (request.asks("calculate_sum_pi_squared") or request.asks("distillation_use_topk"))
+
+
+@contextmanager
+def _verls_kernel(engine: Any, stock_enable: Callable[[Any], None]) -> Iterator[None]:
+    """For one step only, since the next batch may ask for something that the kernel cannot give."""
+    from verl.models.mcore.model_forward_fused import unpatch_fused_forward
+
+    with replaced(engine.engine_config, "use_fused_kernels", True):
+        stock_enable(engine)
+        try:
+            yield
+        finally:
+            for chunk in engine.module:
+                unpatch_fused_forward(chunk)
+
+
+class _Step:
+    """One micro-batch on one model chunk."""
+
+    def __init__(self, engine: Any, request: Request) -> None:
+        self.request, self.stock_prepare, self.ran = request, engine.prepare_model_inputs, False
+
+    def prepare_model_inputs(self, batch: Any) -> Any:
+        self.request.batch = batch  # now on the device, and under 0.8's dynamic CP cut down to this rank's samples
+        return self.stock_prepare(batch)
+
+    def forward(self, stock_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        self.ran = True
+        per_token = kwargs["logits_processor_args"]
+        # verl gives padding the temperature 0. Positions that nobody reads get it too, and none is scored.
+        temperature = per_token["temperature"].values().clamp(min=MIN_TEMPERATURE)
+        wanted = self.request.positions_to_score()
+        per_token["temperature"] = torch.nested.nested_tensor_from_jagged(
+            temperature if wanted is None else temperature * wanted, per_token["temperature"].offsets()
+        )
+        per_token |= self.request.teacher()
+        with defer_logits(model):
+            return stock_forward(model, *args, **kwargs | {"logits_processor": self.process})
+
+    def process(self, logits: DeferredLogits, **per_token: Tensor) -> dict[str, Tensor]:
+        results = self.request.score(logits, **per_token)
+        if not logits.computed:
+            announce("Megatron")
+        return results

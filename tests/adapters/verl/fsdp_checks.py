@@ -1,0 +1,243 @@
+"""What the ranks of test_fsdp_engine.py run: the same step with and without the adapter."""
+
+import contextlib
+import gc
+import inspect
+import weakref
+from functools import wraps
+from unittest import mock
+
+import pytest
+import torch
+import verl
+from torch.distributed.tensor import DTensor
+from transformers import Qwen3ForCausalLM
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+
+import logitless.adapters.verl  # noqa: F401 (`without_adapter` takes its patches off)
+from logitless._hosts.replaced import replaced
+from tests.adapters.verl import batches
+from tests.adapters.verl.comparison import adapter_says, assert_same, run_batch
+from tests.adapters.verl.fsdp_engine import add_images, build_engine
+
+LOG_LINE = "logitless now computes the log-probs of verl's FSDP engine"
+PATCHED = ("forward_step", "_build_module")
+
+
+def without_adapter():
+    methods = {name: getattr(FSDPEngineWithLMHead, name).__wrapped__ for name in PATCHED}
+    return mock.patch.multiple(FSDPEngineWithLMHead, **methods)
+
+
+def make_batch(engine, **flags):
+    """Each data-parallel rank has samples of its own. The flags are those that verl's TrainingWorker adds."""
+    return batches.make_batch(
+        seed=engine.get_data_parallel_rank(),
+        use_remove_padding=engine.use_remove_padding,
+        use_fused_kernels=engine.model_config.use_fused_kernels,
+        return_model_output=True,
+        **{"calculate_entropy": True} | flags,
+    )
+
+
+def step(loss="ppo", batch=None, prepare=None, **settings):
+    """Two micro-batches on a fresh engine."""
+    engine = build_engine(**settings)
+    if prepare:
+        prepare(engine)
+    data = make_batch(engine, **batch or {})
+    if settings.get("model") == "vision":
+        add_images(data)
+    function = loss if callable(loss) else batches.loss_function(loss, "fsdp")
+
+    def gradients():
+        grads = {name: p.grad for name, p in engine.module.named_parameters() if p.grad is not None}
+        return {name: (x.full_tensor() if isinstance(x, DTensor) else x).clone() for name, x in grads.items()}
+
+    with engine.train_mode() if function else engine.eval_mode():
+        return run_batch(engine, data, function, batches.VOCAB, gradients)
+
+
+def compare(scored="responses", outputs=("log_probs", "entropy"), warning=None, fused=True, **settings):
+    """Stock is verl's unfused path, since its fused one is wrong for several of these models."""
+    with without_adapter():
+        want = step(**settings | {"use_fused_kernels": False})
+    with adapter_says(warning, LOG_LINE if fused else None):
+        got = step(**settings)
+    assert want.made_logits and bool(got.made_logits) != fused, got.made_logits
+    assert want.outputs.keys() >= set(outputs)
+    assert_same(got, want, scored, torch.bfloat16 if settings.get("dtype") == "bf16" else torch.float32)
+    return sorted(want.numbers)
+
+
+def compare_lora(warning=None, **settings):
+    def leave_zero(engine):  # LoRA starts with B = 0, which gives A no gradient
+        torch.manual_seed(1)
+        for parameter in engine.module.parameters():
+            if parameter.requires_grad:
+                local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+                local.detach().normal_(std=0.1)
+
+    compare(lora_rank=2, prepare=leave_zero, warning=warning, fused=not warning, **settings)
+
+
+def compare_changed_logits():
+    def clamp_logits(engine):
+        engine.module.lm_head.register_forward_hook(lambda head, inputs, logits: logits.clamp(max=1.0))
+
+    compare(prepare=clamp_logits, use_fused_kernels=True, warning="go through `clamp`", fused=False)
+
+
+def compare_value_model():
+    def loss(model_output, data, dp_group):
+        return model_output["values"].values().square().mean(), {}
+
+    with without_adapter():
+        want = step(loss, model_type="value_model")
+    with adapter_says():
+        got = step(loss, model_type="value_model")
+    assert list(got.outputs) == ["values"]
+    assert_same(got, want, "all")
+
+
+def compare_own_distillation_loss():
+    def loss(student_logits=None, model_output=None, **_):
+        if student_logits is not None:
+            return {"first": student_logits[..., 0].clone()}
+        return model_output["first"].values().mean(), {}
+
+    batch = {"distillation_use_topk": True}
+    compare("all", ["first"], "takes the student's logits", fused=False, loss=loss, batch=batch)
+
+
+def compare_replaced_top_k_loss():
+    from verl.trainer.distillation.fsdp import losses
+
+    stock = losses.compute_forward_kl_topk
+
+    @wraps(stock)
+    def sharpened(student_logits, **kwargs):
+        return stock(student_logits * 2, **kwargs)
+
+    with mock.patch.object(losses, "compute_forward_kl_topk", sharpened):
+        warning = "compute_forward_kl_topk has been replaced"
+        compare("all", warning=warning, fused=False, loss="distill", batch={"distillation_use_topk": True})
+
+
+def compare_registered_distillation_mode():
+    from verl.trainer.distillation import losses
+
+    def with_prompts(model_output, **kwargs):
+        per_token, metrics = losses.compute_forward_kl_topk(model_output=model_output, **kwargs)
+        return per_token + model_output["student_mass"].values().mean(), metrics
+
+    with mock.patch.dict(losses.DISTILLATION_LOSS_REGISTRY, forward_kl_topk=with_prompts):
+        compare("all", loss="distill", batch={"distillation_use_topk": True})
+
+
+@contextlib.contextmanager
+def edited(module):
+    """As if a fork had changed the module's file."""
+    from logitless.adapters.verl._host import why_source_unchecked
+
+    getsource = inspect.getsource
+    why_source_unchecked.cache_clear()
+    with mock.patch("inspect.getsource", lambda x: getsource(x) + "# edited" * (x.__name__ == module)):
+        yield
+    why_source_unchecked.cache_clear()
+
+
+def compare_unchecked(module=None, version=None, **settings):
+    with edited(module), mock.patch.object(verl, "__version__", version or verl.__version__):
+        compare(**settings)
+
+
+def keeps_verls_fused_forward(warning, **settings):
+    """An engine that is not served must not lose the memory that verl's own option saves."""
+    settings |= {"batch": {"temperature": 0.7}, "tied": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    with without_adapter():
+        want = step(**settings | {"strategy": "fsdp2"})
+    restore_forward = mock.patch.object(Qwen3ForCausalLM, "forward", Qwen3ForCausalLM.forward)  # verl replaces it
+    with restore_forward, adapter_says(warning):
+        got = step(use_fused_kernels=True, **settings)
+    assert not got.made_logits
+    assert_same(got, want, "all")
+
+
+def leaves_an_engine_with_its_own(method):
+    stock = getattr(FSDPEngineWithLMHead, method)
+
+    @wraps(inspect.unwrap(stock))
+    def own(*args, **kwargs):
+        return stock(*args, **kwargs)
+
+    with mock.patch.object(FSDPEngineWithLMHead, method, own):
+        keeps_verls_fused_forward(f"it has its own {method}")
+
+
+def leaves_another_engine():
+    class Turbo(FSDPEngineWithLMHead):
+        """A subclass of the FSDP engine like verl's FSDPTurbo engine, without the package that that one needs."""
+
+        def _build_fsdp_module(self, module):
+            with replaced(self.engine_config, "strategy", "fsdp2"):
+                return super()._build_fsdp_module(module)
+
+    with mock.patch.dict(EngineRegistry._engines["language_model"]["fsdp_turbo"], cuda=Turbo):
+        warning = "leaves verl's fsdp_turbo engine as it is: it serves fsdp, fsdp2, megatron"
+        keeps_verls_fused_forward(warning, strategy="fsdp_turbo")
+
+
+def refuses_an_unknown_setting():
+    stock = FSDPEngineWithLMHead.prepare_model_outputs
+    later = stock.__code__.replace(co_consts=(*stock.__code__.co_consts, "calculate_top_p"))
+    with _code(stock, later):
+        step(batch={"calculate_top_p": False})
+        with pytest.raises(RuntimeError, match="needs a prepare_model_outputs without calculate_top_p"):
+            step(batch={"calculate_top_p": True})
+
+
+@contextlib.contextmanager
+def _code(function, code):
+    before, function.__code__ = function.__code__, code
+    try:
+        yield
+    finally:
+        function.__code__ = before
+
+
+def holds_nothing_after_a_step():
+    """Not even until the next collection: under FSDP the stand-in has a copy of the weight."""
+    engine, stand_ins = build_engine(), []
+    engine.module.register_forward_hook(lambda module, args, output: stand_ins.append(weakref.ref(output.logits)))
+    gc.disable()
+    try:
+        with engine.eval_mode():
+            engine.infer_batch(make_batch(engine))
+        with engine.train_mode():
+            engine.train_batch(make_batch(engine), batches.loss_function("ppo", "fsdp"))
+        assert [reference() is None for reference in stand_ins] == [True] * 4
+    finally:
+        gc.enable()
+    assert not {"prepare_model_inputs", "prepare_model_outputs"} & vars(engine).keys()
+
+
+def trains_like_stock(**settings):
+    """Three optimizer steps, each after a pass without gradients, as in PPO."""
+
+    def gradient_norms():
+        engine, norms = build_engine(**settings), []
+        for _ in range(3):
+            with engine.eval_mode():
+                engine.infer_batch(make_batch(engine))
+            with engine.train_mode():
+                output = engine.train_batch(make_batch(engine), batches.loss_function("ppo", "fsdp"))
+            norms.append(output["metrics"]["grad_norm"])
+        return norms
+
+    with without_adapter():
+        want = gradient_norms()
+    with adapter_says(log=LOG_LINE):
+        got = gradient_norms()
+    assert got == pytest.approx(want, rel=1e-4) and len(set(want)) == 3

@@ -1,0 +1,199 @@
+"""verl's FSDP engine on two ranks, with the adapter against without it: outputs, loss, metrics and gradients.
+
+Only the ranks import verl. They are this file's own, since verl patches Transformers, and they have no Megatron.
+"""
+
+import contextlib
+import importlib
+import sys
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from logitless.ops.backends import choice
+from tests.adapters.verl.versions import from_0_8, from_0_9
+from tests.support.no_gpu import verl as no_gpu
+from tests.support.ranks import own_ranks
+
+strategies = pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+layouts = pytest.mark.parametrize(
+    "layout", [{}, {"use_remove_padding": False}, {"ulysses": 2}], ids=["packed", "padded", "ulysses"]
+)
+TOP_K = {"distillation_use_topk": True}
+
+
+def _call(name, interpret=False, **kwargs):
+    """A GPU runs the kernels; the CPU only with the slow `interpret`."""
+    sys.modules["megatron"] = None
+    no_gpu.install()
+    with contextlib.ExitStack() as stack:
+        if not torch.cuda.is_available():
+            from tests.support import interpreter_setup  # noqa: F401
+
+            if not interpret:
+                stack.enter_context(mock.patch.object(choice, "_obstacle", lambda device: "not asked for"))
+        return getattr(importlib.import_module("tests.adapters.verl.fsdp_checks"), name)(**kwargs)
+
+
+@pytest.fixture(scope="module")
+def check():
+    with own_ranks(2) as run:
+        yield partial(run, _call)
+
+
+@pytest.fixture
+def compare(check):
+    return partial(check, "compare")
+
+
+@layouts
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@strategies
+def test_ppo_with_a_temperature_for_each_sample(compare, strategy, tied, layout):
+    for numbers in compare(strategy=strategy, tied=tied, **layout):
+        assert {"loss", "actor/pg_loss", "actor/ppo_kl"} <= set(numbers)
+
+
+@strategies
+def test_the_kernels_read_the_weight_that_fsdp_gathers(compare, strategy):
+    compare(strategy=strategy, ulysses=2, interpret=True)
+
+
+@strategies
+def test_bf16_under_autocast(compare, strategy):
+    compare(strategy=strategy, dtype="bf16", batch={"temperature": 0.5})
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_use_fused_kernels_changes_nothing(compare, backend):
+    compare(model="softcap", use_fused_kernels=True, fused_kernel_options={"impl_backend": backend})
+
+
+@pytest.mark.parametrize(("model", "tied"), [("softcap", True), ("scale", False), ("bias", False)])
+@strategies
+def test_what_the_model_does_to_its_logits(compare, strategy, model, tied):
+    compare(strategy=strategy, model=model, tied=tied)
+
+
+@strategies
+def test_several_steps(check, strategy):
+    check("trains_like_stock", strategy=strategy, model="softcap")
+
+
+@layouts
+def test_vision_language_model(compare, layout):
+    compare(model="vision", use_fused_kernels=True, **layout)
+
+
+@strategies
+def test_lora(check, strategy):
+    check("compare_lora", strategy=strategy)
+
+
+def test_lora_on_the_head_runs_for_real(check):
+    """Under FSDP1, since verl itself cannot wrap such a head in FSDP2."""
+    check("compare_lora", strategy="fsdp", target_modules=["q_proj", "lm_head"], warning="its logits go through `add`")
+
+
+def test_a_hook_that_changes_the_logits_gets_them(check):
+    check("compare_changed_logits")
+
+
+@from_0_8
+@layouts
+def test_old_log_probs_with_sum_pi_squared(compare, layout):
+    compare(loss=None, batch={"calculate_sum_pi_squared": True}, outputs=["log_probs", "sum_pi_squared"], **layout)
+
+
+@strategies
+def test_reference_model_offloaded_to_the_cpu(compare, strategy):
+    batch = {"calculate_entropy": False, "temperature": 1.0}
+    compare(strategy=strategy, loss=None, engine={"forward_only": True}, batch=batch, outputs=["log_probs"])
+
+
+@from_0_8
+def test_nested_batch_in_micro_batches_of_a_token_budget(compare):
+    compare(batch={"kind": "nested", "use_dynamic_bsz": True, "max_token_len_per_gpu": 20})
+
+
+@pytest.mark.parametrize("ulysses", [1, 2])
+@from_0_9
+def test_pad_to_length(compare, ulysses):
+    """With 64 tokens a row, the second Ulysses rank has nothing but padding."""
+    compare(ulysses=ulysses, engine={"pad_to_length": True, "pad_to_length_bucket": 64})
+
+
+@layouts
+def test_sft_scores_only_the_loss_mask(compare, layout):
+    compare(scored="loss_mask", loss="sft", batch={"kind": "sft"}, **layout)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"loss": "own"}, {"loss": None, "batch": {"kind": "sft"}}, {"fused_kernel_options": {"score_prompts": True}}],
+    ids=["own-loss", "no-responses", "score_prompts"],
+)
+def test_prompts_are_scored_where_they_may_be_read(compare, settings):
+    compare(scored="all", use_remove_padding=False, **settings)
+
+
+@from_0_8
+@layouts
+def test_top_k_distillation(compare, layout):
+    outputs = ["distillation_losses", "student_mass", "overlap_count", "log_probs"]
+    compare(loss="distill", batch=TOP_K, outputs=outputs, **layout)
+
+
+@from_0_9
+def test_distillation_alone_returns_no_log_probs(compare):
+    compare(loss="distill-only", batch=TOP_K | {"distillation_only": True}, outputs=["distillation_losses"])
+
+
+@from_0_8
+@pytest.mark.parametrize("name", ["own_distillation_loss", "replaced_top_k_loss", "registered_distillation_mode"])
+def test_a_distillation_loss_that_is_not_verls(check, name):
+    check(f"compare_{name}")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"version": "0.10.0"}, "it has not been checked against verl 0.10.0"),
+        ({"module": "verl.workers.utils.losses"}, "verl.workers.utils.losses differs"),
+    ],
+    ids=["version", "source"],
+)
+def test_tokens_are_skipped_only_on_a_verl_that_was_checked(check, change, reason):
+    check("compare_unchecked", scored="all", warning=f"scores the prompts too, which takes longer: {reason}", **change)
+    check("compare_unchecked", fused_kernel_options={"score_prompts": False}, **change)
+
+
+@from_0_8
+def test_a_top_k_loss_that_was_not_checked_gets_logits(check):
+    module = "verl.trainer.distillation.fsdp.losses"
+    settings = {"loss": "distill", "batch": TOP_K, "scored": "all", "fused": False}
+    check("compare_unchecked", module=module, warning=f"{module} differs", **settings)
+
+
+def test_value_model_is_left_alone(check):
+    check("compare_value_model")
+
+
+@pytest.mark.parametrize("method", ["prepare_model_outputs", "forward_step"])
+def test_an_engine_with_its_own_method_keeps_verls_fused_option(check, method):
+    check("leaves_an_engine_with_its_own", method=method)
+
+
+@from_0_9
+def test_another_engine_gets_a_warning_and_keeps_verls_fused_option(check):
+    check("leaves_another_engine")
+
+
+def test_a_setting_that_would_be_ignored_is_an_error(check):
+    check("refuses_an_unknown_setting")
+
+
+def test_nothing_outlives_a_step(check):
+    check("holds_nothing_after_a_step")
