@@ -17,6 +17,7 @@ class PartialSums(NamedTuple):
     t: Any  # Σ u·(x − m), for the entropy
     q: Any  # Σ u², for Σp²
     label_logit: Any  # 0 if the label lies in another part
+    logit_sum: Any  # Σ x, the label's included
 
 
 class TokenStats(NamedTuple):
@@ -28,3 +29,4 @@ class TokenStats(NamedTuple):
     log_sum: Any  # log Z, where Z = Σ exp((x − M) / T)
     sum_p_squared: Any
     label_logit: Any  # ABSENT if the label is banned; not finite only after an overflow
+    mean_logit: Any  # of x / T

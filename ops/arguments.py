@@ -51,6 +51,9 @@ def parse(
     top_k: int | None,
     support_ids: Tensor | None,
     logit_dtype: torch.dtype | None,
+    logsumexp: bool,
+    mean_logit: bool,
+    skip_mass: float,
 ) -> Call:
     """Takes every option. Their defaults are those of `linear_logprobs`."""
     matrix = wiring.weight
@@ -58,6 +61,9 @@ def parse(
     checks.check_no_tangents(hidden=hidden, weight=matrix, bias=bias, temperature=temperature)
     checks.check_flag("entropy", entropy)
     checks.check_flag("sum_p_squared", sum_p_squared)
+    checks.check_flag("logsumexp", logsumexp)
+    checks.check_flag("mean_logit", mean_logit)
+    checks.check_skip_mass(skip_mass)
     checks.check_flag("sequence_parallel", sequence_parallel)
     checks.check_choice("backend", backend, ("auto", "fused", "unfused"))
     checks.check_choice("logit_dtype", logit_dtype, (None, *checks.FLOATS))
@@ -85,6 +91,7 @@ def parse(
         id_lists.append(_id_list("score_ids", score_ids, labels, flat_labels != ignore_index, vocab_size))
 
     dtype = _matmul_dtype(hidden, matrix)
+    whole_vocabulary = entropy, sum_p_squared, logsumexp, mean_logit, score_ids is not None, top_k is not None
     options = Options(
         fused=matrix is not None and use_fused(backend, hidden.device),
         dtype=dtype,
@@ -93,10 +100,13 @@ def parse(
         logit_scale=float(logit_scale),
         softcap=None if softcap is None else float(softcap),
         ignore_index=int(ignore_index),
-        dense=support_ids is None or entropy or sum_p_squared or score_ids is not None or top_k is not None,
+        dense=support_ids is None or any(whole_vocabulary),
         entropy=entropy,
         sum_p_squared=sum_p_squared,
+        logsumexp=logsumexp,
+        mean_logit=mean_logit,
         top_k=int(top_k or 0),
+        skip_mass=float(skip_mass),
         vocab_size=int(vocab_size),
         first_id=rank * shard_rows,
         real_rows=max(0, min(shard_rows, int(vocab_size) - rank * shard_rows)),

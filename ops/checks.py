@@ -38,9 +38,19 @@ def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None, 
         raise ValueError(f"{name} is on {value.device} but hidden is on {hidden.device}. Move them to one device")
 
 
-def check_positive(name: str, value: Any) -> None:
+def check_number(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def check_skip_mass(value: Any) -> None:
+    check_number("skip_mass", value)
+    if not 0 <= float(value) < 1:
+        raise ValueError(f"skip_mass must be at least 0 and less than 1, got {value}. With 0 the gradient is exact")
+
+
+def check_positive(name: str, value: Any) -> None:
+    check_number(name, value)
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be finite and greater than 0, got {value}")
 

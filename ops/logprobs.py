@@ -33,6 +33,9 @@ def linear_logprobs(
     top_k: int | None = None,
     support_ids: Tensor | None = None,
     logit_dtype: torch.dtype | None = None,
+    logsumexp: bool = False,
+    mean_logit: bool = False,
+    skip_mass: float = 0.0,
 ) -> LogProbs:
     """Each token's log-probability and entropy under softmax(hidden @ weight.T / temperature), without the logits.
 
@@ -56,6 +59,10 @@ def linear_logprobs(
         top_k: How many of the most probable tokens to return.
         support_ids: [..., K] ids over which, with the label, `log_probs` is renormalized; -1 is padding.
         logit_dtype: Rounds hidden @ weight.T + bias to this dtype, as an output layer in that dtype does.
+        logsumexp: Whether to return log Σ exp z, with z the logits after temperature.
+        mean_logit: Whether to return the mean of z over the vocabulary.
+        skip_mass: In [0, 1). Lets backward leave out, for each token, vocabulary rows that together hold at most
+            skip_mass·(1 − p[label]) of its probability. The outputs do not change.
     """
     call = parse(
         hidden,
@@ -77,6 +84,9 @@ def linear_logprobs(
         top_k=top_k,
         support_ids=support_ids,
         logit_dtype=logit_dtype,
+        logsumexp=logsumexp,
+        mean_logit=mean_logit,
+        skip_mass=skip_mass,
     )
     return unflatten(flat_logprobs(call), labels.shape)
 

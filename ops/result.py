@@ -23,6 +23,9 @@ class LogProbs:
         scores: [..., K] log-probabilities at `score_ids`. Differentiable.
         top_ids: [..., K] int64, the `top_k` most probable ids in falling order.
         top_log_probs: [..., K] their log-probabilities.
+        logsumexp: log Σ exp z, with z the logits after temperature. Differentiable.
+        mean_logit: The mean of z over the vocabulary. Differentiable.
+        aux_loss: The router's loss of a mixture-of-experts model, a scalar. Only `causal_lm_logprobs` sets it.
     """
 
     log_probs: Tensor
@@ -31,6 +34,9 @@ class LogProbs:
     scores: Tensor | None = None
     top_ids: Tensor | None = None
     top_log_probs: Tensor | None = None
+    logsumexp: Tensor | None = None
+    mean_logit: Tensor | None = None
+    aux_loss: Tensor | None = None
 
     @property
     def device(self) -> torch.device:
@@ -59,7 +65,10 @@ def assemble(outputs: Outputs, call: Call) -> LogProbs:
         shifted = (logits - stats.maximum[:, None]) * inputs.inv_temperature[:, None]
         return (shifted - log_sum[:, None]).clamp(max=0)
 
-    scores = top_ids = top_log_probs = None
+    scores = top_ids = top_log_probs = logsumexp = None
+    if options.logsumexp:  # an unscored token's temperature may be NaN
+        scored = inputs.labels != options.ignore_index
+        logsumexp = torch.where(scored, stats.maximum * inputs.inv_temperature, 0) + outputs.log_sum
     if options.top_k:
         scored = (inputs.labels != options.ignore_index)[:, None]
         top_ids = torch.where(scored, outputs.top_ids, 0).long()
@@ -75,11 +84,13 @@ def assemble(outputs: Outputs, call: Call) -> LogProbs:
             log_probs = _renormalize(outputs.picked[:, :support_width], support_ids, inputs.inv_temperature)
     return LogProbs(
         log_probs=log_probs,
-        entropy=outputs.entropy if options.entropy else None,
+        entropy=outputs.entropy,
         sum_p_squared=stats.sum_p_squared.clone() if options.sum_p_squared else None,
         scores=scores,
         top_ids=top_ids,
         top_log_probs=top_log_probs,
+        logsumexp=logsumexp,
+        mean_logit=outputs.mean_logit,
     )
 
 

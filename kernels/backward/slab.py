@@ -19,12 +19,13 @@ _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
 
 class Coefficients(NamedTuple):
-    """Each is [slots], and 0 from the last live slot to the end of its tile. The gradient is exp(d)·(a + b·d)."""
+    """Each is [slots], and 0 from the last live slot to the end of its tile. The gradient is exp(d)·(a + b·d) + c."""
 
     rate: Any
     maximum: Any
     a: Any
     b: Any = None  # None if the entropy has no gradient
+    c: Any = None  # None if the mean logit has none
 
 
 class _Arguments(NamedTuple):
@@ -33,34 +34,43 @@ class _Arguments(NamedTuple):
 
 
 @triton.jit
-def _load_coefficients(args: _Arguments, slot: tl.tensor) -> tl.tuple:
-    c = args.coefficients
-    a = tl.load(c.a + slot)
-    return tl.load(c.rate + slot), tl.load(c.maximum + slot), a, a if c.b is None else tl.load(c.b + slot) * LN_2
+def _load_coefficients(args: _Arguments, slot: tl.tensor) -> Coefficients:
+    """A Triton function cannot return None, so `a` fills the place of a coefficient that is compiled out."""
+    given = args.coefficients
+    a = tl.load(given.a + slot)
+    return Coefficients(
+        rate=tl.load(given.rate + slot),
+        maximum=tl.load(given.maximum + slot),
+        a=a,
+        b=a if given.b is None else tl.load(given.b + slot) * LN_2,
+        c=a if given.c is None else tl.load(given.c + slot),
+    )
 
 
 @triton.jit
-def _load_tile_coefficients(args: _Arguments, tile: Tile) -> tl.tuple:
+def _load_tile_coefficients(args: _Arguments, tile: Tile) -> Coefficients:
     return _load_coefficients(args, tile.rows)
 
 
 @triton.jit
-def _gradient(args: _Arguments, a: tl.tensor, b: tl.tensor, x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+def _gradient(args: _Arguments, per_token: Coefficients, x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    a, b = per_token.a[:, None], per_token.b[:, None]
     if args.coefficients.b is None:
         dx = tl.exp2(exponent) * a
     else:
         exponent = tl.maximum(exponent, MIN_EXPONENT)
         dx = (a + b * exponent) * tl.exp2(exponent)
+    if args.coefficients.c is not None:
+        dx += per_token.c[:, None]
     if args.transform.softcap is not None:
         dx *= softcap_slope(x, args.transform.softcap)
     return dx
 
 
 @triton.jit
-def _from_product(args: _Arguments, per_token: tl.tuple, x: tl.tensor, tile: Tile) -> tl.tensor:
-    rate, maximum, a, b = per_token
+def _from_product(args: _Arguments, per_token: Coefficients, x: tl.tensor, tile: Tile) -> tl.tensor:
     x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, args.transform)
-    return _gradient(args, a[:, None], b[:, None], x, (x - maximum[:, None]) * rate[:, None])
+    return _gradient(args, per_token, x, (x - per_token.maximum[:, None]) * per_token.rate[:, None])
 
 
 def recompute_slab(
@@ -100,10 +110,11 @@ def _from_kept(
         source = tl.load(sources + slot)
         inside = (slot < count) & (columns < stride)
         exponent = tl.load(kept.exponents + source.to(tl.int64) * stride + columns, mask=inside, other=0)
-        rate, maximum, a, b = _load_coefficients(args, slot)
+        per_token = _load_coefficients(args, start + tl.arange(0, BLOCK_ROWS))
+        rate, maximum = per_token.rate[:, None], per_token.maximum[:, None]
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source, mask=slot < count, other=0)
         exponent = exponent.to(tl.float32) + (m - maximum) * rate
-        dx = _gradient(args, a, b, tl.where(slot < count, maximum + exponent / rate, 0), exponent)
+        dx = _gradient(args, per_token, tl.where(slot < count, maximum + exponent / rate, 0), exponent)
         dx = narrow(dx, slab.dtype.element_ty)
         tl.debug_barrier()
         tl.store(slab + slot.to(tl.int64) * stride + columns, dx, mask=columns < stride)

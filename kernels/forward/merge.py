@@ -49,6 +49,18 @@ def _merge(
     return m, tl.sum(s, 0), tl.sum(t, 0), tl.sum(q, 0)
 
 
+@triton.jit
+def _add_up(
+    parts: tl.tensor, count: tl.tensor, stride: tl.tensor, token: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The plain sum of one field over `count` parts."""
+    total = tl.zeros([BLOCK, token.shape[0]], tl.float32)
+    for start in range(0, count, BLOCK):
+        part = start + tl.arange(0, BLOCK)[:, None]
+        total += tl.load(parts + part.to(tl.int64) * stride + token[None, :], (part < count) & live[None, :], other=0)
+    return tl.sum(total, 0)
+
+
 @triton.jit(do_not_specialize=["first_slot", "n", "vocab_rows", "tile_count"])
 def _merge_tiles(
     tile_sums: PartialSums,
@@ -76,6 +88,10 @@ def _merge_tiles(
         tl.store(out + ROW_OF.s * n, s, mask=live)
         tl.store(out + ROW_OF.t * n, t, mask=live)
         tl.store(out + ROW_OF.q * n, q, mask=live)
+        logit_sum = tl.zeros_like(m)
+        if tile_sums.logit_sum is not None:
+            logit_sum = _add_up(tile_sums.logit_sum, tile_count, stride, slot, slot >= 0, 256)
+        tl.store(out + ROW_OF.logit_sum * n, logit_sum, mask=live)
         has_label = (label >= 0) & (label < vocab_rows)
         tl.store(
             out + ROW_OF.label_logit * n, tl.load(tile_sums.label_logit + slot, mask=has_label, other=0), mask=live
@@ -103,7 +119,7 @@ def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: 
     )
 
 
-@triton.jit(do_not_specialize=["n", "ranks", "stride", "ignore_index"])
+@triton.jit(do_not_specialize=["n", "ranks", "stride", "ignore_index", "vocab_size"])
 def _merge_ranks(
     rank_sums: tl.tensor,
     labels: tl.tensor,
@@ -113,6 +129,7 @@ def _merge_ranks(
     ranks: tl.int32,
     stride: tl.int64,
     ignore_index: tl.int64,
+    vocab_size: tl.int32,
     ROW_OF: PartialSums,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -125,11 +142,11 @@ def _merge_ranks(
         t=rank_sums + ROW_OF.t * n,
         q=rank_sums + ROW_OF.q * n,
         label_logit=rank_sums + ROW_OF.label_logit * n,
+        logit_sum=rank_sums + ROW_OF.logit_sum * n,
     )
     m, s, t, q = _merge(parts, ranks, stride, token, scored, c * LOG2_E, 1)
-    label_logit = tl.zeros_like(m)
-    for rank in range(ranks):
-        label_logit += tl.load(parts.label_logit + rank * stride + token, mask=scored, other=0)
+    label_logit = _add_up(parts.label_logit, ranks, stride, token, scored, 1)
+    logit_sum = _add_up(parts.logit_sum, ranks, stride, token, scored, 1)
 
     # The label joins last, so that log1p can keep a log-prob near 0 accurate.
     maximum = tl.maximum(m, label_logit)
@@ -145,12 +162,15 @@ def _merge_ranks(
         log_sum=log_sum,
         sum_p_squared=(w * w * q + own * own) / (total * total),
         label_logit=label_logit,
+        mean_logit=tl.where(logit_sum <= ABSENT, float("-inf"), logit_sum / vocab_size * c),
     )
     for row in tl.static_range(len(stats)):
         tl.store(out + row * n + token, tl.where(scored, stats[row], 0), mask=token < n)
 
 
-def merge_ranks(rank_sums: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_index: int) -> Tensor:
+def merge_ranks(
+    rank_sums: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_index: int, vocab_size: int
+) -> Tensor:
     """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
     ranks, _, n = rank_sums.shape
     out = rank_sums.new_empty(len(TokenStats._fields), n)
@@ -163,6 +183,7 @@ def merge_ranks(rank_sums: Tensor, labels: Tensor, inv_temperature: Tensor, igno
         ranks,
         rank_sums.stride(0),
         ignore_index,
+        vocab_size,
         _ROW_OF,
         BLOCK=128,
     )

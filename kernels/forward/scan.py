@@ -59,6 +59,7 @@ def _reduce_tile(args: _Arguments, per_token: tl.tuple, x: tl.tensor, tile: Tile
     at = first // x.shape[1] * args.stride + rows
     real = columns[None, :] < tile.n
     x = to_logits(x, columns[None, :], real, args.transform)
+    logit_sum = tl.sum(x, 1)  # x is 0 past the vocabulary's edge
     # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
     if first + x.shape[1] > tile.n:
         x = tl.where(real, x, ABSENT)
@@ -81,6 +82,8 @@ def _reduce_tile(args: _Arguments, per_token: tl.tuple, x: tl.tensor, tile: Tile
         tl.store(args.sums.t + at, t)
     if args.sums.q is not None:
         tl.store(args.sums.q + at, q)
+    if args.sums.logit_sum is not None:
+        tl.store(args.sums.logit_sum + at, logit_sum)
     return exponent
 
 
@@ -102,13 +105,14 @@ def scan(
     *,
     entropy: bool,
     sum_p_squared: bool,
+    mean_logit: bool,
     top: Top | None,
     keep: bool,
 ) -> tuple[Tensor, KeptExponents | None]:
     """Returns the stacked `PartialSums` of all of `weight`'s rows, and fills `top`."""
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
     tile_count = ceil_div(vocab_rows, tiles.n)
-    needed = {"m": True, "s": True, "t": entropy, "q": sum_p_squared}
+    needed = {"m": True, "s": True, "t": entropy, "q": sum_p_squared, "logit_sum": mean_logit}
     k = 0 if top is None else top.logits.shape[1]
     if k > 1:
         size = _chunk_size(slot_count, TOP_K_BYTES, 4 * round_up(vocab_rows, tiles.n), tiles)

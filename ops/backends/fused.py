@@ -80,8 +80,8 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
             slots = _slots(inputs.labels, inputs, options)
             check_on_device(labels_are_valid(slots), BAD_LABEL)
             if options.real_rows:
-                flags = {"entropy": options.entropy, "sum_p_squared": options.sum_p_squared, "keep": keep}
-                sums, kept = scan(hidden, weight, slots, transform, tiles, top=top, **flags)
+                flags = {name: getattr(options, name) for name in ("entropy", "sum_p_squared", "mean_logit")}
+                sums, kept = scan(hidden, weight, slots, transform, tiles, top=top, keep=keep, **flags)
             else:
                 sums = sums_of_nothing(inputs.inv_temperature)
         if inputs.ids is not None:
@@ -92,7 +92,7 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
 
 def token_stats(rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:
     with _on_device_of(rank_sums):
-        return merge_ranks(rank_sums, inputs.labels, inputs.inv_temperature, options.ignore_index)
+        return merge_ranks(rank_sums, inputs.labels, inputs.inv_temperature, options.ignore_index, options.vocab_size)
 
 
 def _output(destination: Destination, unscale: Tensor | None = None) -> products.Output:
@@ -170,18 +170,20 @@ def _fit_fp16(grad: LogitGrad) -> tuple[LogitGrad, Tensor]:
     if grad.b is not None:
         spread = torch.minimum(peak * (1 - peak.log()), stats.entropy * stats.log_sum.exp())
         dense = dense + grad.b.abs() * spread.clamp(min=2**-94)
+    if grad.c is not None:
+        dense = dense + grad.c.abs()
     bound = torch.maximum(pins, dense)
     largest = torch.where(grad.live, bound.nan_to_num(0, 0), 0).amax()
     unscale = torch.exp2(largest.log2().ceil().clamp(min=-100) - 15)
-    b = None if grad.b is None else grad.b / unscale
-    return grad._replace(a=grad.a / unscale, b=b, pin_values=grad.pin_values / unscale), unscale
+    linear = {name: getattr(grad, name) for name in ("a", "b", "c", "pin_values")}
+    return grad._replace(**{name: x / unscale for name, x in linear.items() if x is not None}), unscale
 
 
 def _coefficients(grad: LogitGrad, slots: Slots) -> Coefficients:
     """Moves the coefficients from the order of the tokens to that of the slots."""
     live = torch.arange(slots.token.shape[0], device=slots.token.device) < slots.live_count[0]
     token = torch.where(live, slots.token, 0)
-    by_token = {"maximum": grad.stats.maximum, "a": grad.a, "b": grad.b}
+    by_token = {"maximum": grad.stats.maximum, "a": grad.a, "b": grad.b, "c": grad.c}
     given = {name: x for name, x in by_token.items() if x is not None}
     by_slot = torch.where(live, torch.stack(list(given.values()))[:, token], 0)
     return Coefficients(rate=slots.rate, **dict(zip(given, by_slot, strict=True)))

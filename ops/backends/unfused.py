@@ -78,7 +78,8 @@ def _block_sums(x: Tensor, labels: Tensor, inv_temperature: Tensor, vocab_rows: 
     below -= m[:, None]
     u = (below * inv_temperature[:, None]).exp_()
     label_logit = _take(x, labels[:, None], vocab_rows, options)[:, 0].clamp(min=ABSENT)
-    return torch.stack(PartialSums(m=m, s=u.sum(1), t=(u * below).sum(1), q=u.square().sum(1), label_logit=label_logit))
+    s, t, q = u.sum(1), (u * below).sum(1), u.square().sum(1)
+    return torch.stack(PartialSums(m=m, s=s, t=t, q=q, label_logit=label_logit, logit_sum=x.sum(1)))
 
 
 def _merge(stacked: Tensor, inv_temperature: Tensor) -> PartialSums:
@@ -92,6 +93,7 @@ def _merge(stacked: Tensor, inv_temperature: Tensor) -> PartialSums:
         t=(w * parts.t + w * parts.s * (parts.m - m)).sum(0),
         q=(w * w * parts.q).sum(0),
         label_logit=parts.label_logit.sum(0),
+        logit_sum=parts.logit_sum.sum(0),
     )
 
 
@@ -159,6 +161,7 @@ def token_stats(rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:
         log_sum=log_sum,
         sum_p_squared=(w * w * sums.q + own * own) / (total * total),
         label_logit=label_logit,
+        mean_logit=(sums.logit_sum / options.vocab_size * c).masked_fill(sums.logit_sum <= ABSENT, -torch.inf),
     )
     return torch.where(inputs.labels != options.ignore_index, torch.stack(stats), 0)
 
@@ -247,6 +250,8 @@ def _gradient(
         d = ((x - grad.stats.maximum[tokens, None]) * inputs.inv_temperature[tokens, None]).clamp(MIN_EXPONENT, 0)
         factor = grad.a[tokens, None] if grad.b is None else grad.a[tokens, None] + grad.b[tokens, None] * d
         block[:, :width] = d.exp() * factor
+        if grad.c is not None:
+            block[:, :width] += grad.c[tokens, None]
         if options.softcap is not None:
             block[:, :width] *= softcap_slope(x, options.softcap)
     place, inside = _locate(grad.pin_ids[tokens], vocab_rows, options)

@@ -28,7 +28,7 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Outpu
     else:
         assert picked is not None
         stats = _label_logit_alone(picked[:, 0], inputs, options)
-    outputs = _outputs(stats)._replace(picked=picked)
+    outputs = _outputs(stats, inputs, options)._replace(picked=picked)
 
     if ranks.top_logits is not None and ranks.top_ids is not None:
         logits, ids = merge_top(ranks.top_logits.unbind(), ranks.top_ids.unbind(), options.top_k)
@@ -42,16 +42,22 @@ def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Outpu
 def empty_outputs(inputs: Inputs, options: Options) -> Outputs:
     """Unwritten tensors of the shapes that `forward` returns."""
     n, new = inputs.token_count, inputs.inv_temperature.new_empty
-    return _outputs(new(len(TokenStats._fields), n))._replace(
+    return _outputs(new(len(TokenStats._fields), n), inputs, options)._replace(
         picked=None if inputs.ids is None else new(inputs.ids.shape),
         top_logits=new(n, options.top_k) if options.top_k else None,
         top_ids=new(n, options.top_k, dtype=torch.int32) if options.top_k else None,
     )
 
 
-def _outputs(stats: Tensor) -> Outputs:
+def _outputs(stats: Tensor, inputs: Inputs, options: Options) -> Outputs:
     named = TokenStats(*stats.unbind())
-    return Outputs(stats, **{name: getattr(named, name).clone() for name in Outputs._fields if name in named._fields})
+    return Outputs(
+        stats=stats,
+        log_probs=named.log_probs.clone(),
+        entropy=named.entropy.clone() if options.entropy else None,
+        log_sum=named.log_sum.clone() if options.logsumexp or inputs.ids is not None else None,
+        mean_logit=named.mean_logit.clone() if options.mean_logit else None,
+    )
 
 
 def _label_logit_alone(label_logit: Tensor, inputs: Inputs, options: Options) -> Tensor:

@@ -9,13 +9,14 @@ from .types import Inputs, LogitGrad, Options, Outputs
 
 
 def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options) -> LogitGrad:
-    """dz = g·onehot(y) + p·(r − g − e·(log p + ent)), with g, e and r the gradients of logp, ent and log Z.
+    """dz = g·onehot(y) + p·(r − g − e·(log p + ent)) + μ / V.
 
+    g, e, r and μ are the upstream gradients of logp, ent, log Z and the mean logit.
     At the label and at the picked ids the terms nearly cancel. Those entries are pinned: summed here, in fp32.
     """
     stats, picked = TokenStats(*saved.stats[:, :, None]), saved.picked
     dense_upstream = upstream.log_probs, upstream.entropy, upstream.log_sum
-    dense = any(x is not None for x in dense_upstream)
+    dense = any(x is not None for x in dense_upstream) or upstream.mean_logit is not None
     zero = torch.zeros_like(stats.log_probs)
     g, e, r = (zero if x is None else x[:, None] for x in dense_upstream)
     labels, inv_temperature = inputs.labels[:, None], inputs.inv_temperature[:, None]
@@ -28,9 +29,15 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
     # A clipped loss gives a token that overflowed no gradient, but the trainer's overflow check must still see it.
     values += logits * 0
     has_grad = (g != 0) | (e != 0) | (r != 0) | values.isnan()
+    uniform = None
+    if upstream.mean_logit is not None:
+        uniform = upstream.mean_logit[:, None] * inv_temperature / options.vocab_size
+        values += uniform
+        has_grad |= uniform != 0
     if inputs.ids is not None and upstream.picked is not None:
         log_p = ((picked - stats.maximum) * inv_temperature - stats.log_sum).clamp(MIN_EXPONENT, 0)
-        values = torch.cat([values, log_p.exp() * (flat - g - e * log_p) * inv_temperature], 1)
+        at_ids = log_p.exp() * (flat - g - e * log_p) * inv_temperature
+        values = torch.cat([values, at_ids if uniform is None else at_ids + uniform], 1)
         direct = torch.where(inputs.ids >= 0, upstream.picked, 0)
         has_grad |= (direct != 0).any(1, keepdim=True)
 
@@ -47,6 +54,7 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
         stats=TokenStats(*saved.stats),
         a=((flat - g + e * stats.log_sum) * factor)[:, 0] if dense else None,
         b=(-e * factor)[:, 0] if upstream.entropy is not None else None,
+        c=None if uniform is None else uniform[:, 0] * options.logit_scale,
         pin_ids=ids,
         pin_values=values * options.logit_scale,
     )

@@ -24,6 +24,10 @@ ChunkLoss = Callable[[slice, Inputs, Outputs], tuple[Tensor, Outputs]]
 
 
 def saves_a_matmul(inputs: Inputs, options: Options) -> bool:
+    """Whether the call has a backward matmul to save, and the kept logits are precise enough to replace it."""
+    # The kept exponents lose the logits far below the maximum, where the mean logit still needs the softcap's slope.
+    if options.fused and options.mean_logit and options.softcap is not None:
+        return False
     return any(needs_of(inputs)) and options.dense and inputs.weight is not None and inputs.token_count > 0
 
 

@@ -52,7 +52,10 @@ class Options(NamedTuple):
     dense: bool  # False when the picked logits are all that the result needs
     entropy: bool
     sum_p_squared: bool
+    logsumexp: bool
+    mean_logit: bool
     top_k: int
+    skip_mass: float
     vocab_size: int
     first_id: int  # the global id of this rank's first row
     real_rows: int  # how many of this rank's rows lie inside vocab_size
@@ -77,9 +80,10 @@ class Outputs(NamedTuple):
     """
 
     stats: Any = None  # the stacked TokenStats, [fields, N]
-    log_probs: Any = None  # this and the next two are copies from `stats`, which callers may change in place
+    log_probs: Any = None  # this and the next three are copies from `stats`, which callers may change in place
     entropy: Any = None
     log_sum: Any = None  # differentiated with M held constant
+    mean_logit: Any = None
     picked: Any = None  # [N, P] logits
     top_logits: Any = None  # [N, K]
     top_ids: Any = None  # [N, K] int32
@@ -88,7 +92,7 @@ class Outputs(NamedTuple):
         return Outputs(**{name: getattr(self, name) for name in names})
 
 
-DIFFERENTIABLE = ("log_probs", "entropy", "log_sum", "picked")
+DIFFERENTIABLE = ("log_probs", "entropy", "log_sum", "mean_logit", "picked")
 SAVED_FOR_BACKWARD = ("stats", "picked")
 
 
@@ -109,13 +113,14 @@ class Gradients(NamedTuple):
 class LogitGrad(NamedTuple):
     """The gradient of W·h + bias, as per-token coefficients.
 
-    With d = (x − M) / T it is exp(d)·(a + b·d) times the softcap's slope, except at the pinned ids.
+    With d = (x − M) / T it is exp(d)·(a + b·d) + c, times the softcap's slope, except at the pinned ids.
     """
 
     live: Tensor  # [N] bool: scored, and with some gradient. The other tokens' entries hold anything.
     stats: TokenStats
     a: Tensor | None  # [N]; None when only the pins have gradient
     b: Tensor | None  # [N]; None when the entropy has none
+    c: Tensor | None  # [N]; None when the mean logit has none
     pin_ids: Tensor  # [N, 1 + P] global, no id twice for a token; -1 for none
     pin_values: Tensor  # [N, 1 + P]
 

@@ -27,6 +27,8 @@ def every_option(n):
         "bias": rand(300),
         "softcap": 9.0,
         "top_k": 2,
+        "logsumexp": True,
+        "mean_logit": True,
     }
     return options | {
         "score_ids": rand_ids((n,), 3, 300),

@@ -70,6 +70,12 @@ MISTAKES = [
     ("support_ids", lambda: zeros(2, 2, 3), TypeError, "float32"),
     ("support_ids", lambda: ids(2, 2, 0), ValueError, "1 to 4096"),
     ("logit_dtype", lambda: torch.int8, ValueError, "torch.bfloat16"),
+    ("logsumexp", lambda: 1, TypeError, "True or False"),
+    ("mean_logit", lambda: None, TypeError, "True or False"),
+    ("skip_mass", lambda: 1.0, ValueError, "less than 1, got 1.0"),
+    ("skip_mass", lambda: -0.01, ValueError, "at least 0"),
+    ("skip_mass", lambda: float("nan"), ValueError, "got nan"),
+    ("skip_mass", lambda: True, TypeError, "must be a number"),
 ]
 
 

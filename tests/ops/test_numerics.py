@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from logitless import linear_logprobs
+from logitless import linear_logprobs, linear_token_loss
 from tests.support.cases import (
     DEVICE,
     GRAD_TOLERANCE,
@@ -81,10 +81,14 @@ def test_signs_hold_at_every_sharpness(backend):
 
 
 def test_weight_gradient_is_summed_in_fp32(backend, small_budgets):
-    hidden, weight = from_logits([0, 0], torch.bfloat16, tokens=1024)
-    out = linear_logprobs(hidden, weight, ints(0).expand(1024), backend=backend)
-    (2 * out.log_probs).sum().backward()
-    assert weight.grad[:, 0].tolist() == [1024, -1024]
+    """The first token adds 1. Each later run of 128 tokens adds less than bf16 could add to that."""
+    hidden, weight = from_logits([0, 0], torch.bfloat16, tokens=1152)
+    labels, upstream = ints(0).expand(1152), torch.full((1152,), 2.0**-15, device=DEVICE)
+    upstream[0], upstream[1:128] = 2, 0
+    two_passes = (linear_logprobs(hidden, weight, labels, backend=backend).log_probs * upstream).sum()
+    one_pass, _ = linear_token_loss(hidden, weight, labels, lambda out, g: out.log_probs * g, upstream, backend=backend)
+    for loss in two_passes, one_pass:
+        assert torch.autograd.grad(loss, weight)[0][:, 0].tolist() == [1 + 2**-6, -1 - 2**-6]
 
 
 def test_hidden_gradient_is_summed_in_fp32(backend, small_budgets):

@@ -6,8 +6,8 @@ import logitless
 from tests.support.oracle import oracle
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-FIELDS = ["log_probs", "entropy", "sum_p_squared", "scores", "top_ids", "top_log_probs"]
-DIFFERENTIABLE = ["log_probs", "entropy", "scores"]
+FIELDS = ["log_probs", "entropy", "sum_p_squared", "scores", "top_ids", "top_log_probs", "logsumexp", "mean_logit"]
+DIFFERENTIABLE = ["log_probs", "entropy", "scores", "logsumexp", "mean_logit"]
 
 VALUE_TOLERANCE = 2e-4
 # In relative norm. A bf16 gradient is rounded twice, once as dz and once as the result, by up to 2⁻⁸ each.
@@ -103,5 +103,7 @@ def assert_same_bits(a, b):
     elif isinstance(a, (list, tuple)):
         for x, y in zip(a, b, strict=True):
             assert_same_bits(x, y)
-    elif a is not None:
+    elif a is None or b is None:
+        assert a is b
+    else:
         assert_same_bits(*([getattr(x, name) for name in FIELDS] for x in (a, b)))

@@ -22,8 +22,9 @@ if importlib.util.find_spec("triton"):
 
     def _dot_in_fp64(self, a, b, acc, *_):
         """On some CPUs numpy's fp32 matmul orders a row's sum by its place in the tile. Tensor cores do not."""
-        product = np.matmul(a.data, b.data, dtype=np.float64).astype(acc.data.dtype)
-        return interpreter.TensorHandle(product + acc.data, acc.dtype.scalar)
+        with np.errstate(all="ignore"):
+            product = np.matmul(a.data, b.data, dtype=np.float64).astype(acc.data.dtype)
+            return interpreter.TensorHandle(product + acc.data, acc.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = _dot_in_fp64
     interpreter.GridExecutor.__call__ = _launch_afresh

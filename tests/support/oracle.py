@@ -23,6 +23,8 @@ def oracle(
     top_k=None,
     support_ids=None,
     logit_dtype=None,
+    logsumexp=False,
+    mean_logit=False,
 ):
     """Takes linear_logprobs's arguments for one device, and returns its fields."""
     scored = labels != ignore_index
@@ -41,15 +43,20 @@ def oracle(
     x = x * logit_scale
     if softcap is not None:
         x = softcap * torch.tanh(x / softcap)
-    log_p = torch.log_softmax(x / temperature[..., None], -1)
+    z = x / temperature[..., None]
+    log_p = torch.log_softmax(z, -1)
     p = log_p.exp()
 
-    out = dict.fromkeys(["entropy", "sum_p_squared", "scores", "top_ids", "top_log_probs"])
+    out = dict.fromkeys(["entropy", "sum_p_squared", "scores", "top_ids", "top_log_probs", "logsumexp", "mean_logit"])
     out["log_probs"] = log_p.gather(-1, labels)[..., 0]
     if entropy:
         out["entropy"] = -(p * log_p.masked_fill(p == 0, 0)).sum(-1)
     if sum_p_squared:
         out["sum_p_squared"] = p.square().sum(-1).detach()
+    if logsumexp:
+        out["logsumexp"] = z.logsumexp(-1)
+    if mean_logit:
+        out["mean_logit"] = z.mean(-1)
     if score_ids is not None:
         real = (score_ids >= 0) & scored[..., None]
         out["scores"] = torch.where(real, log_p.gather(-1, torch.where(real, score_ids, 0).long()), 0)
