@@ -6,22 +6,26 @@ the head's, and `tie` sends a zero gradient through it, which fires those hooks.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .head import HeadInputs
 
-_WRAPPERS = (
+# The modules whose hooks and autograd Functions leave a gradient as it is. Anyone else's may change it.
+WRAPPERS = (
     "torch.distributed.fsdp.",
     "torch.distributed._composable.",
     "torch.nn.parallel.distributed",
     "deepspeed.runtime.zero.",
 )
+# DeepSpeed's engine hooks its outputs from here, to divide their gradients by the number of accumulated steps.
+SCALES_GRADIENTS = "deepspeed.runtime.utils"
 _PASSED_THROUGH = ("logitless._hosts.", "torch._dynamo.", "torch._tensor", "torch.overrides", "torch.autograd.function")
 
 
@@ -30,12 +34,12 @@ def inside_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def called_by_wrapper() -> bool:
-    """Whether a wrapper began the running operation. Anyone else's hook or Function may change the gradient."""
+def calling_module() -> str:
+    """The name of the module whose code began the running tensor operation."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_PASSED_THROUGH):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(_WRAPPERS)
+    return "" if frame is None else frame.f_globals.get("__name__", "")
 
 
 class Placeholder(torch.autograd.Function):
@@ -70,20 +74,41 @@ def replayed_gradients(inputs: HeadInputs, run: Callable[[HeadInputs], Tensor], 
     return [next(found) if x.requires_grad else None for x in tensors]
 
 
-def tie(x: Tensor, *stand_ins: Tensor) -> Tensor:
-    """`x`, such that a backward pass through it also passes through `stand_ins`."""
-    return _Tie.apply(x, *stand_ins) if stand_ins else x
+def tie(tree: Any, stand_ins: Sequence[Tensor]) -> Any:
+    """The tensors in `tree`, such that a backward pass through any of them also passes through `stand_ins`."""
+    leaves, structure = tree_flatten(tree)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+    for place, tied in zip(places, _Tie.apply(len(places), *[leaves[i] for i in places], *stand_ins), strict=True):
+        leaves[place] = tied
+    return tree_unflatten(leaves, structure)
 
 
 class _Tie(torch.autograd.Function):
+    """`apply(count, *tensors, *stand_ins)` returns the `count` tensors."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *stand_ins: Tensor) -> Tensor:
-        ctx.zeros = [_zero_like(logits) for logits in stand_ins]
-        return x.detach()
+    def forward(ctx: Any, count: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.zeros = [_zero_like(logits) for logits in inputs[count:]]
+        return tuple(x.detach() for x in inputs[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, *grads, *ctx.zeros
+
+
+class Forwarded(torch.autograd.Function):
+    """`apply(stand_in, real)` makes the stand-in's gradient go to the real logits, as they are now, from here on."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, real: Tensor) -> Tensor:
+        ctx.mark_dirty(stand_in)
+        ctx.zero, ctx.replay = _zero_like(stand_in), None
+        return stand_in
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, *ctx.zeros
+        return ctx.zero, grad
 
 
 def _zero_like(x: Tensor) -> Tensor:

@@ -14,11 +14,20 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from logitless import LogProbs
 
-from .graph import Placeholder, called_by_wrapper, inside_function, replayed_gradients, tie
+from .graph import (
+    SCALES_GRADIENTS,
+    WRAPPERS,
+    Forwarded,
+    Placeholder,
+    calling_module,
+    inside_function,
+    replayed_gradients,
+    tie,
+)
 from .head import HeadInputs, Scorer
 from .transform import Transform
 
@@ -44,6 +53,7 @@ class DeferredLogits(Tensor):
     _steps: tuple[Step, ...]
     _transposed: bool
     _node: Any  # the Placeholder that receives this tensor's gradient; None if it has none
+    _scaling_hooks: tuple[Step, ...] = ()  # hooks that multiply this tensor's gradient by a number
     _real: Tensor | None = None
     _real_version: int | None = None
 
@@ -82,14 +92,14 @@ class DeferredLogits(Tensor):
     def logprobs(self, labels: Tensor | None, **options: Any) -> LogProbs:
         """`linear_logprobs` of these logits. Every per-token tensor, in and out, is laid out like them."""
         with self._source.autocast():
-            return self._scorer().logprobs(labels, options)
+            return self._with_scaling_hooks(self._scorer().logprobs(labels, options))
 
     def token_loss(
         self, labels: Tensor | None, loss_fn: Callable[..., Tensor], *per_token: Tensor, **options: Any
     ) -> tuple[Tensor, LogProbs]:
         """`linear_token_loss` of these logits. Every per-token tensor, in and out, is laid out like them."""
         with self._source.autocast():
-            return self._scorer().token_loss(labels, loss_fn, per_token, options)
+            return self._with_scaling_hooks(self._scorer().token_loss(labels, loss_fn, per_token, options))
 
     def materialize(self, operation: str = "materialize") -> Tensor:
         """The logits themselves, computed on the first call."""
@@ -113,17 +123,17 @@ class DeferredLogits(Tensor):
         kwargs = kwargs or {}
         name = (function.__self__ if function.__name__ in ("__get__", "__set__") else function).__name__
         if args and isinstance(self := args[0], cls) and not self.computed and function.__name__ != "__set__":
-            is_wrapper_hook = name == "register_hook" and called_by_wrapper()
-            if name in _METADATA or is_wrapper_hook:
-                self._source.wrapped |= is_wrapper_hook
+            if name in _METADATA or name == "register_hook" and self._accept_hook(*args[1:], **kwargs):
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
             if self.shortcut and (answer := self.shortcut(name, args[1:], kwargs)) is not None:
                 return answer
             if (recorded := self._record(name, function, args[1:], kwargs)) is not None:
                 return recorded
-        args, kwargs = tree_map_only(cls, lambda logits: logits.materialize(name), (args, kwargs))
-        return function(*args, **kwargs)
+        real_args, real_kwargs = tree_map_only(cls, lambda logits: logits.materialize(name), (args, kwargs))
+        result = function(*real_args, **real_kwargs)
+        tree_map_only(cls, cls._follow_change, (args, kwargs))
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -132,6 +142,24 @@ class DeferredLogits(Tensor):
             f"logits that logitless has not computed reached {function} in a way that it cannot follow; "
             "pass logits[...] there, which computes them"
         )
+
+    def _accept_hook(self, hook: Step) -> bool:
+        """Whether a gradient hook can do without the real logits."""
+        caller = calling_module()
+        if caller == SCALES_GRADIENTS:
+            self._scaling_hooks += (hook,)
+        elif not caller.startswith(WRAPPERS):
+            return False
+        self._source.wrapped = True
+        return True
+
+    def _with_scaling_hooks(self, results: Any) -> Any:
+        """Scaling the gradient of the results comes to the same as scaling that of the logits."""
+        logits = None if self.computed else self
+        while logits is not None:
+            _register(logits._scaling_hooks, results)
+            logits = logits._parent
+        return results
 
     def _record(self, name: str, function: Any, operands: tuple, kwargs: dict) -> "DeferredLogits | None":
         """The stand-in for an operation's result, or None if the operation needs the real logits."""
@@ -142,7 +170,7 @@ class DeferredLogits(Tensor):
             return function(logits, *operands, **kwargs)
 
         if self._node is not None and not torch.is_grad_enabled():
-            if not (name in _COPIES and inside_function() and called_by_wrapper()):
+            if not (name in _COPIES and inside_function() and calling_module().startswith(WRAPPERS)):
                 return None
             self._source.wrapped = True
             result = self._derive(lambda logits: logits, shape, like, transform, transposed)
@@ -171,18 +199,33 @@ class DeferredLogits(Tensor):
         result.transform, result._steps, result._transposed = transform, (*self._steps, step), transposed
         return result
 
+    def _follow_change(self) -> None:
+        """After a change in place, an autograd Function that is given the stand-in must see the new history."""
+        real = self._real
+        assert real is not None
+        if self._node is not None and torch.is_grad_enabled() and real._version != self._real_version:
+            with torch._C.DisableTorchFunctionSubclass():
+                self._node, self._real_version = Forwarded.apply(self, real).grad_fn, real._version
+
     def _read_below_autograd(self) -> Tensor:
         """A custom autograd Function took the stand-in itself as its input, and will send it a real gradient."""
         assert self._real is not None
         if self._node is not None and self._node.replay is None:
             if self._real._version != self._real_version:
                 raise TypeError(
-                    "the model changes its logits in place and then hands them straight to a torch.autograd.Function, "
-                    "where logitless cannot give them a gradient; pass logits.clone() there"
+                    "the model changes its logits through a view and then hands them straight to a "
+                    "torch.autograd.Function, where logitless cannot give them a gradient; pass logits.clone() there"
                 )
             run = partial(_run_steps, self._source.autocast, self._source.run, self._steps)
             self._node.replay = partial(replayed_gradients, self._source.inputs, run)
         return self._real.detach()
+
+
+def _register(hooks: Sequence[Step], results: Any) -> None:
+    for hook in hooks:
+        for x in tree_leaves(results):
+            if isinstance(x, Tensor) and x.requires_grad:
+                x.register_hook(hook)
 
 
 def _run_steps(autocast: Any, run: Callable[[HeadInputs], Tensor], steps: Sequence[Step], inputs: HeadInputs) -> Tensor:
@@ -228,8 +271,12 @@ class _Source:
                     f"the output layer's {name} has changed in place since the forward pass, and logitless never "
                     "computed that pass's logits; to keep logits for later, keep logits[...], which computes them"
                 )
-        hooked = [logits for logits in self.stand_ins() if self.wrapped and logits._node is not None]
-        return replace(self.inputs, hidden=tie(self.inputs.hidden, *hooked))
+        if not self.wrapped:
+            return self.inputs
+        hooked = [logits for logits in self.stand_ins() if logits._node is not None]
+        parents = {id(logits._parent) for logits in hooked}  # backward reaches these through their children
+        tied = tie(self.inputs.tensors, [logits for logits in hooked if id(logits) not in parents])
+        return replace(self.inputs, **tied)
 
     def compute(self, operation: str) -> None:
         """Makes every stand-in real at once, before the reader can change in place what another one stems from."""
@@ -245,6 +292,7 @@ class _Source:
                 else:
                     assert parent._real is not None
                     real = logits._steps[-1](parent._real)
+                _register(logits._scaling_hooks, real)
                 logits._real, logits._real_version = real, None if real.is_inference() else real._version
 
 

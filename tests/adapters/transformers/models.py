@@ -1,7 +1,11 @@
 """Tiny random Transformers models, and their log-probs by way of real logits."""
 
+from unittest import mock
+
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 VOCAB, LENGTH = 97, 12
 _SIZES = {
@@ -27,7 +31,24 @@ FAMILIES = {
     "hyperclovax": {"logits_scaling": 3.0},  # multiplies by it
     "phi": {},  # a head with a bias
     "gpt2": {},  # learned positions
+    "mixtral": {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
+BACKEND = "fused" if torch.cuda.is_available() else "unfused"  # Triton's interpreter is too slow for many models
+ZERO_3 = {
+    "zero_optimization": {
+        "stage": 3,
+        "stage3_param_persistence_threshold": 0,  # these three, so that even tiny weights are freed after use
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": 0,
+        "reduce_bucket_size": 10_000,
+    },
+    "zero_allow_untested_optimizer": True,
+}
+
+
+def restoring_linear():
+    """ZeRO-3 replaces it for the rest of the process."""
+    return mock.patch.object(torch.nn.functional, "linear", torch.nn.functional.linear)
 
 
 def tiny_model(family, device, **changes):
@@ -57,6 +78,39 @@ def from_logits(model, batch, temperature=1.0):
         logits = model(input_ids=ids[b, where][None], use_cache=False).logits[0, :-1].double()
         log_p[b, where[1:]] = (logits / temperature[b, where[1:], None]).log_softmax(-1)
     return log_p.gather(2, ids[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1), log_p
+
+
+class LogitsSpy(TorchDispatchMode):
+    """Notes whether any operation returns a [B, S, V] tensor that takes memory."""
+
+    seen = False
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for x in tree_leaves(result):
+            if isinstance(x, torch.Tensor) and x.shape[1:] == (LENGTH, VOCAB) and x.stride(-1):
+                self.seen |= not (x.is_meta or x._is_zerotensor())
+        return result
+
+
+class Replicated(torch.nn.Module):
+    """Runs a replica of the model as nn.DataParallel does, on weights that are twice the original's."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, **inputs):
+        replicas = {module: module._replicate_for_data_parallel() for module in self.module.modules()}
+        for module, replica in replicas.items():
+            replica._modules.update({name: replicas[child] for name, child in module.named_children()})
+            for name, parameter in module._parameters.items():
+                setattr(replica, name, None if parameter is None else 2 * parameter)
+        return replicas[self.module](**inputs)
+
+
+def close(got, wanted, atol=3e-5):
+    torch.testing.assert_close(got.double(), wanted.double(), atol=atol, rtol=0)
 
 
 def objective(log_probs, entropy):

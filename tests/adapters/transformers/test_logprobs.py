@@ -3,18 +3,19 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 transformers = pytest.importorskip("transformers")
 
 from logitless.adapters.transformers import causal_lm_logprobs  # noqa: E402
-from logitless.ops.warn import warn_once  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
+    BACKEND,
     FAMILIES,
     LENGTH,
     VOCAB,
+    LogitsSpy,
+    Replicated,
     assert_same_gradients,
+    close,
     from_logits,
     gradients,
     objective,
@@ -22,17 +23,7 @@ from tests.adapters.transformers.models import (  # noqa: E402
     tiny_model,
 )
 
-
-@pytest.fixture(autouse=True)
-def forget_warnings():
-    warn_once.cache_clear()
-
-
 pytestmark = pytest.mark.filterwarnings("error:logitless computes")  # falling back must be expected
-
-
-def close(got, wanted, atol=3e-5):
-    torch.testing.assert_close(got.double(), wanted.double(), atol=atol, rtol=0)
 
 
 def assert_matches_logits(model, device, backend="unfused"):
@@ -53,22 +44,11 @@ def count_forwards(model):
     return calls
 
 
-class LogitsSpy(TorchDispatchMode):
-    seen = False
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and x.shape == (3, LENGTH, VOCAB) and x.stride(-1):
-                self.seen = True
-        return result
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_its_logits(family, device):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this Transformers has no {family}")
-    assert_matches_logits(tiny_model(family, device), device, "fused" if device.type == "cuda" else "unfused")
+    assert_matches_logits(tiny_model(family, device), device, BACKEND)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "phi"])
@@ -157,6 +137,44 @@ def test_logits_kept_for_later_are_the_real_ones(on_head, device):
         close(kept[-1], model(ids).logits)
 
 
+def test_a_fallback_ends_with_its_cause(device):
+    model, batch = tiny_model("gemma2", device), padded_batch(device)
+    with model.lm_head.register_forward_hook(lambda _, __, x: x.clamp(max=1)), pytest.warns(UserWarning, match="clamp"):
+        causal_lm_logprobs(model, batch, backend="unfused")
+    with LogitsSpy() as spy:
+        causal_lm_logprobs(model, batch, backend="unfused")
+    assert not spy.seen
+
+
+def test_a_data_parallel_replica_runs_its_own_head(device):
+    model = tiny_model("granite", device)
+    with pytest.warns(UserWarning, match="nn.DataParallel"):
+        assert "module.lm_head.weight" in assert_matches_logits(Replicated(model), device)
+    assert_matches_logits(model, device)
+
+
+@pytest.mark.parametrize(
+    "inert",
+    [
+        {"output_hidden_states": False},
+        {"output_attentions": True},
+        {"num_items_in_batch": torch.tensor(7)},
+        {"advantages": torch.ones(3, LENGTH)},
+    ],
+)
+def test_an_input_that_the_model_does_not_read_changes_nothing(inert, device):
+    model, batch = tiny_model("gpt2", device), padded_batch(device)
+    close(causal_lm_logprobs(model, batch | inert, backend="unfused").log_probs, from_logits(model, batch)[0])
+
+
+def test_a_model_that_expects_left_padding_keeps_it(device):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "dim_head": 8, "dim_ff": 16, "num_hidden_layers": 1}
+    model = transformers.CpmAntForCausalLM(transformers.CpmAntConfig(vocab_size=VOCAB, **sizes)).to(device)
+    ids = torch.tensor([[0, 0, 5, 6, 7]], device=device)
+    out = causal_lm_logprobs(model, {"input_ids": ids, "attention_mask": ids != 0}, backend="unfused")
+    close(out.log_probs[0, 3:], model(ids).logits[0, 2:4].log_softmax(-1).gather(1, ids[0, 3:, None])[:, 0])
+
+
 def test_a_backward_hook_on_the_head_is_kept(device):
     model = tiny_model("llama", device)
     model.lm_head.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],))
@@ -175,7 +193,7 @@ def test_a_head_with_its_own_backward_runs_for_real(device):
 
     model = tiny_model("llama", device)
     forward = model.lm_head.forward = lambda x: Matmul.apply(x, model.lm_head.weight.detach())
-    with pytest.warns(UserWarning, match="not one plain matmul"):
+    with pytest.warns(UserWarning, match="inside a torch.autograd.Function"):
         assert_matches_logits(model, device)
     assert model.lm_head.forward is forward
 
@@ -192,13 +210,15 @@ def test_frozen_head_and_gradient_checkpointing(device):
     [
         ({"target_modules": ["q_proj", "down_proj"]}, True),
         ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, True),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [5, 40]}, True),  # calls linear by keyword
         ({"target_modules": ["q_proj", "lm_head"]}, False),
     ],
 )
 def test_peft(lora, fused, device):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, **lora)
-    model = peft.get_peft_model(tiny_model("granite", device), config).eval()
+    tied = "trainable_token_indices" in lora
+    model = peft.get_peft_model(tiny_model("granite", device, tie_word_embeddings=tied), config).eval()
     with torch.no_grad():
         for parameter in (p for p in model.parameters() if p.requires_grad):
             parameter.mul_(1.5)  # a saved copy of the head now differs from the original
@@ -216,6 +236,15 @@ def test_prompt_tuning_is_refused(device):
     with warnings.catch_warnings(), pytest.raises(ValueError, match=r"logits of shape \[3, 14, 97\]"):
         warnings.simplefilter("ignore")
         causal_lm_logprobs(model, padded_batch(device))
+
+
+def test_the_routers_loss_comes_back(device):
+    model, batch = tiny_model("mixtral", device), {name: x[1:2] for name, x in padded_batch(device).items()}
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    out = causal_lm_logprobs(model, batch, backend="unfused")
+    loss = -out.log_probs.sum() / (batch["attention_mask"].sum() - 1) + model.router_aux_loss_coef * out.aux_loss
+    assert_same_gradients(gradients(model, loss), gradients(model, model(**batch).loss))
+    assert causal_lm_logprobs(model, batch | {"output_router_logits": False}, backend="unfused").aux_loss is None
 
 
 def test_labels_give_the_models_own_loss(device):
@@ -248,6 +277,14 @@ def test_options_line_up_with_input_ids(device):
     close(out.scores, log_p.gather(2, ids))
     close(out.top_log_probs, log_p.topk(2).values)
     assert_same_gradients(got, gradients(model, log_p.gather(2, ids).sum()))
+
+
+def test_logsumexp_and_mean_logit_line_up_too(device):
+    model, batch = tiny_model("gemma2", device), padded_batch(device)
+    out = causal_lm_logprobs(model, batch, logsumexp=True, mean_logit=True, backend="unfused")
+    logits = model(batch["input_ids"][:1, 4:]).logits[0, :-1]  # the sequence that is padded on the left
+    close(out.logsumexp[0, 5:], logits.logsumexp(-1))
+    close(out.mean_logit[0, 5:], logits.mean(-1))
 
 
 def test_given_position_ids_are_kept(device):

@@ -1,25 +1,34 @@
-"""Under DDP and FSDP2, two ranks with different batches get the mean of the gradients from real logits."""
+"""Under DDP, FSDP and ZeRO-3, two ranks with different batches get the mean of the gradients from real logits."""
 
+import contextlib
 import warnings
+from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.no_gpu import accelerate as no_gpu
 from tests.support.ranks import rank_device, run_ranks
 
 pytest.importorskip("transformers")
 
-from logitless.adapters.transformers import causal_lm_logprobs  # noqa: E402
+from logitless.adapters.transformers import causal_lm_logprobs, patch  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
+    BACKEND,
+    ZERO_3,
+    LogitsSpy,
     assert_same_gradients,
     from_logits,
     gradients,
     objective,
     padded_batch,
+    restoring_linear,
     tiny_model,
 )
 
@@ -31,45 +40,178 @@ def shard(model, head_unit=None, **options):
     return model
 
 
+def shard_flat(model):
+    """FSDP1, with the head in a unit of its own."""
+    units = CustomPolicy(lambda module: module in (*model.model.layers, model.lm_head))
+    return FullyShardedDataParallel(model, auto_wrap_policy=units, device_id=rank_device(), use_orig_params=True)
+
+
+def zero_3(model, **settings):
+    import deepspeed
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    config = ZERO_3 | {"train_micro_batch_size_per_gpu": 3, "gradient_clipping": 0} | settings
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0), config=config)[0]
+    assert torch.nn.functional.linear is zero3_linear_wrap
+    return engine
+
+
+def whole_gradients(wrapped, model, loss):
+    if type(wrapped).__name__ == "DeepSpeedEngine":
+        from deepspeed.utils import safe_get_full_grad
+
+        wrapped.backward(loss)
+        grads = {name: safe_get_full_grad(p).clone() for name, p in model.named_parameters()}
+        wrapped.step()
+        return grads
+    wrapped.zero_grad()
+    loss.backward()
+    is_flat = isinstance(wrapped, FullyShardedDataParallel)
+    with wrapped.summon_full_params(wrapped, with_grads=True) if is_flat else contextlib.nullcontext():
+        grads = {name.replace("_fsdp_wrapped_module.", ""): p.grad for name, p in model.named_parameters()}
+        return {name: g.full_tensor() if isinstance(g, DTensor) else g.clone() for name, g in grads.items()}
+
+
 WRAPPERS = {
+    "fsdp1": shard_flat,
     "ddp": DistributedDataParallel,
     "ddp_find_unused": lambda model: DistributedDataParallel(model, find_unused_parameters=True),
     "ddp_static_graph": lambda model: DistributedDataParallel(model, static_graph=True),
     "fsdp_tied": shard,
     "fsdp_head_alone": lambda model: shard(model, lambda m: m.lm_head),
     "fsdp_head_with_norm": lambda model: shard(model, lambda m: [m.model.norm, m.lm_head]),
+    "zero3": zero_3,
+    "zero3_tied": zero_3,
 }
 
 
-def compare(wrapper, falls_back):
-    device = rank_device()
-    model, reference = (tiny_model("gemma2", device, tie_word_embeddings="tied" in wrapper) for _ in range(2))
-    if falls_back:
+def on_two_ranks(check, wrapper, *args):
+    if "zero3" not in wrapper:
+        return run_ranks(2, check, wrapper, *args)
+    if not (find_spec("deepspeed") and find_spec("accelerate")):
+        pytest.skip("needs deepspeed and accelerate")
+    return run_ranks(2, with_deepspeed, check, wrapper, *args)
+
+
+def with_deepspeed(check, *args):
+    with no_gpu.installed(), restoring_linear():
+        return check(*args)
+
+
+def ban_a_token(logits):
+    logits[..., 0] = -30.0
+    return logits
+
+
+CHANGES = {"new tensor": lambda x: x.clamp(max=1), "in place": ban_a_token}
+
+
+def wrapped_and_reference(wrapper, change=None):
+    model, reference = (tiny_model("gemma2", rank_device(), tie_word_embeddings="tied" in wrapper) for _ in range(2))
+    if change:
         for lm in (model, reference):
-            lm.lm_head.register_forward_hook(lambda _, __, x: x.clamp(max=1))
-    wrapped = WRAPPERS[wrapper](model)
-    backend = "fused" if device.type == "cuda" else "unfused"
+            lm.register_forward_hook(lambda _, __, output: type(output)(logits=CHANGES[change](output.logits)))
+    return WRAPPERS[wrapper](model), model, reference
+
+
+def compare(wrapper, change=None):
+    """Whether logits were made, and how many warnings said so."""
+    wrapped, model, reference = wrapped_and_reference(wrapper, change)
+    spy = LogitsSpy()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for step in range(3):
-            batches = [padded_batch(device, seed=2 * step + rank) for rank in range(2)]
-            out = causal_lm_logprobs(wrapped, batches[dist.get_rank()], backend=backend)
-            got = gradients(model, objective(out.log_probs, out.entropy))
-            got = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in got.items()}
+        for step in range(3):  # under FSDP, the first step learns the softcap
+            batches = [padded_batch(rank_device(), seed=2 * step + rank) for rank in range(2)]
+            with spy:
+                out = causal_lm_logprobs(wrapped, batches[dist.get_rank()], backend=BACKEND)
+                got = whole_gradients(wrapped, model, objective(out.log_probs, out.entropy))
             wanted = [from_logits(reference, batch)[:2] for batch in batches]
             torch.testing.assert_close(out.log_probs.double(), wanted[dist.get_rank()][0], atol=3e-5, rtol=0)
             assert_same_gradients(got, gradients(reference, sum(objective(*each) for each in wanted) / 2))
-    return sum("full logits" in str(warning.message) for warning in caught)
+    return spy.seen, sum("full logits" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_fused(wrapper):
-    assert run_ranks(2, compare, wrapper, falls_back=False) == [0, 0]
+    assert on_two_ranks(compare, wrapper) == [(False, 0)] * 2
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp_head_alone"])
-def test_fallback(wrapper):
-    assert run_ranks(2, compare, wrapper, falls_back=True) == [1, 1]
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("wrapper", ["ddp_static_graph", "fsdp1", "fsdp_head_alone", "zero3"])
+def test_fallback(wrapper, change):
+    assert on_two_ranks(compare, wrapper, change) == [(True, 1)] * 2
+
+
+def read_after_the_forward(wrapper, with_loss):
+    """By then FSDP has freed the head's weight, and every wrapper has hung its hooks on the stand-in."""
+    wrapped, model, reference = wrapped_and_reference(wrapper)
+    patch(wrapped, backend=BACKEND)
+
+    def loss(lm, seed):
+        ids = padded_batch(rank_device(), seed)["input_ids"]
+        output = lm(input_ids=ids, labels=ids)
+        z_loss = output.logits.logsumexp(-1).square().mean()
+        return z_loss + output.loss if with_loss else z_loss
+
+    with pytest.warns(UserWarning, match="logsumexp"):
+        for step in range(3):
+            got = whole_gradients(wrapped, model, loss(wrapped, 2 * step + dist.get_rank()))
+            wanted = sum(loss(reference, 2 * step + rank) for rank in range(2)) / 2
+            assert_same_gradients(got, gradients(reference, wanted))
+
+
+@pytest.mark.parametrize("with_loss", [False, True])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_logits_read_after_a_patched_forward_train_the_model(wrapper, with_loss):
+    on_two_ranks(read_after_the_forward, wrapper, with_loss)
+
+
+def accumulate_without_the_engine(wrapper, reads_logits):
+    """Given a plain `loss.backward()`, DeepSpeed averages the steps by a hook on the logits."""
+    from deepspeed.utils import safe_get_full_grad
+
+    model, reference = (tiny_model("gemma2", rank_device()) for _ in range(2))
+    engine, batch = zero_3(model, gradient_accumulation_steps=2), padded_batch(rank_device())
+    if reads_logits:
+        patch(engine, backend=BACKEND)
+    for step in range(2):
+        if reads_logits:
+            loss = engine(**batch, labels=batch["input_ids"]).logits.square().mean()
+        else:
+            out = causal_lm_logprobs(engine, batch, backend=BACKEND)
+            loss = objective(out.log_probs, out.entropy)
+        loss.backward()
+        if step == 0:
+            engine.step()
+    got = {name: safe_get_full_grad(p) for name, p in model.named_parameters()}
+    wanted = (
+        reference(**batch).logits.square().mean() if reads_logits else objective(*from_logits(reference, batch)[:2])
+    )
+    assert_same_gradients(got, gradients(reference, wanted))
+
+
+@pytest.mark.parametrize("reads_logits", [False, True])
+def test_deepspeed_still_averages_accumulated_steps(reads_logits):
+    on_two_ranks(accumulate_without_the_engine, "zero3", reads_logits)
+
+
+def weight_copies_alive_at_backward():
+    wrapped, model, _ = wrapped_and_reference("fsdp_head_alone")
+    copies, alive = [], []
+
+    def note_the_copy(head, args, logits):
+        copies.append(StorageWeakRef(logits._source.inputs.weight.untyped_storage()))
+
+    model.lm_head.register_forward_hook(note_the_copy)
+    for _ in range(2):
+        out = causal_lm_logprobs(wrapped, padded_batch(rank_device()), backend=BACKEND)
+        alive.append(not copies[-1].expired())
+        out.log_probs.sum().backward()
+    return alive
+
+
+def test_under_fsdp_only_the_step_that_learns_the_softcap_keeps_a_copy_of_the_weight():
+    assert run_ranks(2, weight_copies_alive_at_backward) == [[True, False]] * 2
 
 
 def compare_mixed_precision():

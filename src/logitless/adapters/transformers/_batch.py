@@ -1,16 +1,21 @@
 """Lines a Transformers batch up with the rows of the model's logits, and the results with the batch."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedModel
 
 from logitless import LogProbs
 
 _SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
+# These tell the model where each token is, and may reach its layers through **kwargs.
+_PLACING_INPUTS = {"position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"}
+_PADS_ON_THE_LEFT = {"cpmant"}  # it ignores attention_mask, and takes the padding to come first
 FORCED_INPUTS = {"use_cache": False, "return_dict": True}
 _REFUSED = {
     "past_key_values": "pass whole sequences",
@@ -23,7 +28,7 @@ _REFUSED = {
 class Batch:
     """Row t of the logits scores token `self.targets[b, t]` of the caller's batch."""
 
-    def __init__(self, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
+    def __init__(self, lm: Any, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
         self.inputs, labels = _split(batch)
         attended: Any = self.inputs.get("attention_mask")
         padded = isinstance(attended, Tensor) and attended.ndim == 2
@@ -32,8 +37,8 @@ class Batch:
         order = (~attended).argsort(dim=1, stable=True)
         self.targets, scored = order.roll(-1, 1), _take(attended, order).roll(-1, 1)
         scored[:, -1:] = False
-        if padded and self.inputs.keys() <= _TEXT_INPUTS:  # any position embedding then sees the bare sequence
-            self.inputs = {name: _take(value, order) for name, value in self.inputs.items()}
+        if padded and _padding_can_move(lm, self.inputs):  # any position embedding then sees the bare sequence
+            self.inputs |= {name: _take(self.inputs[name], order) for name in self.inputs.keys() & _TEXT_INPUTS}
         else:
             back = order.argsort(dim=1)
             self.targets, scored = _take(self.targets, back), _take(scored, back)
@@ -68,6 +73,7 @@ def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch is a {type(batch).__name__}. Pass a mapping, such as {{'input_ids': ids}}")
     inputs = {name: value for name, value in batch.items() if value is not None and name not in FORCED_INPUTS}
+    inputs.pop("num_items_in_batch", None)  # only the model's loss reads it
     for name in inputs.keys() & _REFUSED.keys():
         raise ValueError(f"batch holds {name!r}, which is not supported. Remove it and {_REFUSED[name]}")
     source = "labels" if "labels" in inputs else "input_ids"
@@ -85,6 +91,18 @@ def _split(batch: Mapping[str, Any]) -> tuple[dict[str, Any], Tensor]:
                 "Give them the same batch and sequence sizes, with labels unshifted"
             )
     return inputs, labels
+
+
+def _padding_can_move(lm: Any, inputs: dict[str, Any]) -> bool:
+    """Not if the model reads another tensor, which may be lined up with the tokens. Flags and unread keys are inert."""
+    if lm.config.model_type in _PADS_ON_THE_LEFT:
+        return False
+    others = inputs.keys() - _TEXT_INPUTS
+    tensors = {name for name in others if any(isinstance(x, Tensor) for x in tree_leaves(inputs[name]))}
+    if not tensors or tensors & _PLACING_INPUTS:
+        return not tensors
+    parts = (type(module) for module in lm.modules() if isinstance(module, PreTrainedModel))
+    return not any(tensors & inspect.signature(part.forward).parameters.keys() for part in parts)
 
 
 def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:

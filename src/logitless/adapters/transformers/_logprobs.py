@@ -1,0 +1,60 @@
+"""Log-probs and entropy of a batch under a causal LM."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from logitless import LogProbs
+from logitless._hosts.linear_head import HeadCall
+from logitless._hosts.logits import DeferredLogits
+
+from ._batch import FORCED_INPUTS, Batch
+from ._model import causal_lm
+
+_FROM_MODEL = ("bias", "logit_scale", "softcap", "group", "sequence_parallel")
+_logger = logging.getLogger(__package__)
+
+
+def causal_lm_logprobs(model: nn.Module, batch: Mapping[str, Any], **options: Any) -> LogProbs:
+    """Runs `model(**batch)` without making its logits. Entry [b, t] of the result scores `input_ids[b, t]`.
+
+    Padding and each sequence's first token are not scored. A model whose logits the op cannot reproduce
+    gets the right result from its real logits, and warns once. A router's loss comes back as `aux_loss`.
+
+    Args:
+        model: A causal LM, bare or inside PEFT, DDP, FSDP or DeepSpeed. Pass the outermost module.
+        batch: The model's inputs. `labels`, if present, is lined up with `input_ids` and takes its place
+            as what is scored; -100 is not scored.
+        options: Those of `linear_logprobs` that the model does not decide. Tensors line up with `input_ids`.
+    """
+    for name in _FROM_MODEL:
+        if name in options:
+            raise TypeError(f"{name}={options[name]!r} was passed, but the model decides it. Leave it out")
+    lm = causal_lm(model)
+    rows = Batch(lm, batch, options)
+
+    def score(logits: DeferredLogits) -> LogProbs:
+        if logits.shape[:-1] != rows.labels.shape:
+            raise ValueError(
+                f"model returned logits of shape {list(logits.shape)} for a batch of {list(rows.labels.shape)} "
+                "tokens. Use a model that gives one row of logits a token; prompt tuning, for one, adds rows"
+            )
+        return logits.logprobs(**rows.arguments(logits.device))
+
+    call = HeadCall(lm, score)
+    with call:
+        output = model(**rows.inputs | FORCED_INPUTS)
+    out = call.result(output.logits)
+    if call.fused:
+        _announce(type(lm).__name__)
+    aux_loss = getattr(output, "aux_loss", None)  # the number 0 from a model that has no router after all
+    return dataclasses.replace(rows.restore(out), aux_loss=aux_loss if isinstance(aux_loss, Tensor) else None)
+
+
+@functools.cache
+def _announce(model_name: str) -> None:
+    _logger.info("logitless scores %s without logits", model_name)
