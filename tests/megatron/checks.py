@@ -72,18 +72,22 @@ def make_batch(seed=0, packed=False):
     )
 
 
-def whole_log_softmax(logits, temperature=1.0):
+def whole_logits(logits, temperature=1.0):
     """[b, s, V] in fp64 from this rank's real logits."""
     if logits.shape[-1] < models.VOCAB:
         logits = tensor_parallel.gather_from_tensor_model_parallel_region(logits)
     temperature = torch.as_tensor(temperature, device=logits.device)
-    return (logits.double() / temperature[..., None]).log_softmax(-1)
+    return logits.double() / temperature[..., None]
 
 
 def stock_logprobs(logits, batch):
-    log_p = whole_log_softmax(logits, batch.temperature)
+    log_p = whole_logits(logits, batch.temperature).log_softmax(-1)
     log_probs, entropy = log_p.gather(-1, batch.labels[..., None])[..., 0], -(log_p.exp() * log_p).sum(-1)
     return LogProbs(log_probs.float() * batch.mask, entropy.float() * batch.mask)
+
+
+def fields(out):
+    return {name: value for name, value in vars(out).items() if value is not None}
 
 
 def policy_loss(out, advantages):
@@ -145,6 +149,10 @@ def schedule_step(chunks, mode, fused, batches):
             return output, None
         return output[0], lambda loss: (loss, output[1])
 
+    return run_schedule(chunks, forward_step, batches)
+
+
+def run_schedule(chunks, forward_step, batches):
     for chunk in chunks:
         chunk.zero_grad_buffer()
     config = chunks[0].config

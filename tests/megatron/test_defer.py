@@ -1,7 +1,9 @@
 """`defer_logits`, the way in for a trainer of one's own: wrappers, threads, and a trainer that reads the logits."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,3 +123,26 @@ def read_the_stand_in():
 
 def test_a_trainer_that_reads_the_stand_in_gets_the_logits():
     checks.on_ranks(read_the_stand_in)
+
+
+def run_the_manuals_trainer(code):
+    exec(code, names := {})
+    batch = checks.make_batch()
+    batch.input_ids, batch.position_ids, _ = batch.args
+
+    def stock_step(batches, model):
+        def loss_function(logits):
+            out = checks.stock_logprobs(logits, batch)
+            return -(batch.advantages * out.log_probs).sum(), {"entropy": out.entropy.detach().sum()}
+
+        return model(*next(batches).args), loss_function
+
+    expected = checks.run_schedule(checks.build_chunks(), stock_step, [batch])
+    with checks.no_logits():
+        checks.assert_same(checks.run_schedule(checks.build_chunks(), names["forward_step"], [batch]), expected)
+
+
+def test_the_manuals_trainer_equals_stock():
+    page = (Path(__file__).parents[2] / "docs/megatron.md").read_text(encoding="utf-8")
+    code = re.search(r"## A trainer of your own.*?```py\n(.*?)```", page, re.DOTALL)[1]
+    checks.on_ranks(run_the_manuals_trainer, code, pp=2)

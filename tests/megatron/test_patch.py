@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ pytest.importorskip("megatron.core")
 
 from megatron.core.models.gpt import GPTModel
 
+from logitless._hosts import head
 from logitless.megatron import (
     TokenLayout,
     forward_logprobs,
@@ -108,6 +110,16 @@ def test_an_output_processor_gets_the_real_layer():
     checks.on_ranks(an_output_processor_gets_the_real_layer)
 
 
+def a_compiled_model_stays_fused():
+    model, batch = models.build_gpt(), checks.make_batch()
+    expected = model(*batch.args, labels=batch.labels)
+    patch(model)
+    model.decoder.forward = torch.compiler.disable(model.decoder.forward)  # slow to trace, and not the subject
+    with torch.compiler.set_stance("default"), checks.no_logits():
+        loss = torch.compile(model, backend="eager")(*batch.args, labels=batch.labels)
+    checks.assert_same({"loss": loss}, {"loss": expected})
+
+
 def labels_by_position_and_negative_labels():
     model, batch = models.build_gpt(), checks.make_batch()
     expected = model(*batch.args, labels=batch.labels) * batch.mask
@@ -171,7 +183,13 @@ def bad_arguments():
     before = checks.snapshot(model)
     with pytest.raises(TypeError, match="model is a Linear"):
         patch([model, torch.nn.Linear(2, 2)])
-    for name, value in [("backend", "cuda"), ("logit_dtype", "bf16"), ("vocab_size", 97), ("vocab_size", 0)]:
+    for name, value in [
+        ("backend", "cuda"),
+        ("logit_dtype", "bf16"),
+        ("vocab_size", 97),
+        ("vocab_size", 0),
+        ("skip_mass", 1.5),
+    ]:
         with pytest.raises((TypeError, ValueError), match=f"{name}.*{value}"):
             patch(model, **{name: value})
     assert checks.snapshot(model) == before
@@ -227,6 +245,7 @@ def a_stage_with_only_a_vision_encoder_is_skipped():
         unpatch_under_another_patch,
         a_copy_uses_its_own_weights,
         calls_that_want_logits_get_them,
+        a_compiled_model_stays_fused,
         labels_by_position_and_negative_labels,
         postprocess_alone_is_fused,
         an_exception_leaves_the_model_as_it_was,
@@ -277,11 +296,13 @@ def every_option(one_pass, **config):
     ids = (batch.labels[..., None] + torch.tensor([1, 30, 60], device=rank_device())) % models.VOCAB
     options = {"temperature": batch.temperature, "logit_scale": 0.5, "softcap": 2.0, "sum_p_squared": True}
     options |= {"labels": batch.labels, "score_ids": ids, "support_ids": ids[..., 1:], "top_k": 2}
+    options |= {"logsumexp": True, "mean_logit": True}
 
     def loss_fn(out):
-        return out.log_probs + out.entropy + out.scores[..., 0]
+        return out.log_probs + out.entropy + out.scores[..., 0] + 0.1 * out.logsumexp.square() + out.mean_logit
 
-    log_p = checks.whole_log_softmax(2 * torch.tanh(model(*batch.args) * 0.5 / 2), batch.temperature)
+    logits = checks.whole_logits(2 * torch.tanh(model(*batch.args) * 0.5 / 2), batch.temperature)
+    log_p = logits.log_softmax(-1)
     kept = log_p.gather(-1, torch.cat([batch.labels[..., None], ids[..., 1:]], -1))
     top = log_p.topk(2)
     stock = checks.LogProbs(
@@ -291,9 +312,11 @@ def every_option(one_pass, **config):
         log_p.gather(-1, ids).float(),
         top.indices,
         top.values.float(),
+        logsumexp=logits.logsumexp(-1).float(),
+        mean_logit=logits.mean(-1).float(),
     )
     loss_fn(stock).sum().backward()
-    expected = vars(stock) | models.gradients(model)
+    expected = checks.fields(stock) | models.gradients(model)
     model.zero_grad()
     with checks.no_logits():
         if one_pass:
@@ -301,7 +324,7 @@ def every_option(one_pass, **config):
         else:
             loss = loss_fn(out := forward_logprobs(model, *batch.args, **options)).sum()
     loss.backward()
-    checks.assert_same(vars(out) | models.gradients(model), expected)
+    checks.assert_same(checks.fields(out) | models.gradients(model), expected)
 
 
 @pytest.mark.parametrize("one_pass", [False, True])
@@ -327,6 +350,21 @@ def options_of_patch():
 
 def test_padded_vocabulary_and_gathered_logits():
     checks.on_ranks(options_of_patch, tp=2)
+
+
+def skip_masses_at_the_op():
+    """Of two MTP heads and the main head, in each way to set the option."""
+    model, batch = models.build_gpt(mtp_num_layers=2), checks.make_batch()
+    with mock.patch.object(head, "wired_logprobs", wraps=head.wired_logprobs) as op:
+        forward_logprobs(model, *batch.args, labels=batch.labels, skip_mass=0.1)
+        patch(model, skip_mass=0.01)
+        model(*batch.args, labels=batch.labels)
+        forward_logprobs(model, *batch.args, labels=batch.labels, skip_mass=0.0)
+    return [call.kwargs.get("skip_mass", 0.0) for call in op.call_args_list]
+
+
+def test_skip_mass_is_one_setting():
+    assert checks.on_ranks(skip_masses_at_the_op) == [[0.0, 0.0, 0.1] + [0.01] * 3 + [0.01, 0.01, 0.0]]
 
 
 def test_importing_needs_no_megatron():

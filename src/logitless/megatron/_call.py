@@ -82,6 +82,7 @@ def _real(logits: Tensor) -> Tensor:
 class _Call:
     """The losses of one call, those of the MTP heads first and then the main head's."""
 
+    @torch._disable_dynamo  # in a compiled model, the checks must see the real methods
     def __init__(self, lm: Any, labels: Tensor | None, defer: bool, unknown_wrapper: str | None) -> None:
         from megatron.core.transformer import multi_token_prediction
 

@@ -15,6 +15,7 @@ def checked_options(**options: Any) -> dict[str, Any]:
     """Refuses now what the op would refuse only at the first step, and only on the last pipeline stage."""
     if options.get("vocab_size") is not None:
         checks.check_integer("vocab_size", options["vocab_size"], 1, 2**31 - 1)
+    checks.check_skip_mass(options.get("skip_mass", 0.0))
     checks.check_choice("logit_dtype", options.get("logit_dtype"), (None, *checks.FLOATS))
     checks.check_choice("backend", options.get("backend", "auto"), ("auto", "fused", "unfused"))
     return options

@@ -29,12 +29,13 @@ def patch(
     vocab_size: int | None = None,
     logit_dtype: torch.dtype | None = None,
     backend: str = "auto",
+    skip_mass: float = 0.0,
 ) -> list[PatchReport]:
     """Make `model(..., labels=labels)` compute its [b, s] loss without logits; one report for each chunk.
 
     The keywords are `linear_logprobs`'s, and become this model's defaults. Patching again replaces them.
     """
-    options = checked_options(vocab_size=vocab_size, logit_dtype=logit_dtype, backend=backend)
+    options = checked_options(vocab_size=vocab_size, logit_dtype=logit_dtype, backend=backend, skip_mass=skip_mass)
     found = _language_models(model)
     for lm, _ in found:
         if vocab_size is not None and lm is not None and vocab_size > lm.vocab_size:
