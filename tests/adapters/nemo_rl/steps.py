@@ -31,6 +31,21 @@ class SelfPacking(models.GPTModel):
         return super().forward(packed[None], None, None, **kwargs)
 
 
+class Wrapper(torch.nn.Module):
+    """Keeps the language model under `name`, as Qwen Omni does under `thinker`."""
+
+    def __init__(self, name, model):
+        super().__init__()
+        self.name, self.config, self.model_type = name, model.config, model.model_type
+        setattr(self, name, model)
+
+    def set_input_tensor(self, tensor):
+        getattr(self, self.name).set_input_tensor(tensor)
+
+    def forward(self, **kwargs):
+        return getattr(self, self.name)(**kwargs)
+
+
 class WholeSequenceLoss:
     """A user's loss that reads the prompt too."""
 
@@ -116,11 +131,11 @@ def run(model, data, packing, sampling, loss_fn=None, chunk_size=None):
 
 
 @contextlib.contextmanager
-def adapter():
+def adapter(**options):
     with mock.patch.object(train, "forward_with_post_processing_fn", train.forward_with_post_processing_fn):
         _step.warn_once.cache_clear()
         _step.activate()
-        _step.activate()  # changes nothing
+        _step.activate(**options)  # replaces the first
         yield
 
 
@@ -132,26 +147,17 @@ def stock():
         yield
 
 
-@contextlib.contextmanager
-def real_head_calls(model):
-    """Lists the calls of the real output layer, each of which makes logits."""
-    calls = []
-    heads = [module for name, module in model.named_modules() if name.endswith("output_layer")]
-
-    with models.watch_linear_layers(lambda layer, *_, **__: calls.extend(head for head in heads if head is layer)):
-        yield calls
-
-
-def compare(layout=None, packing=None, loss="grpo", sampling=None, chunk_size=None, **config):
+def compare(layout=None, packing=None, loss="grpo", sampling=None, chunk_size=None, prepare=None, **config):
     """Asserts that the adapter gives stock's log-probs, metrics and gradients. Returns what fell back."""
     models.init_parallel(**layout or {})
     sampling = TrainingSamplingParams(**{"temperature": 0.7} | (sampling or {}))
     cls = SelfPacking if packing == "delegated" else models.GPTModel
     seen = []
     for mode in (stock, adapter):
-        model = models.wrap(models.build_gpt(cls=cls, **config))
+        model = models.build_gpt(cls=cls, gradient_accumulation_fusion=True, **config)
+        model = models.wrap(prepare(model) if prepare else model)
         data, real = make_data()
-        with mode(), real_head_calls(model) as calls, warnings.catch_warnings(record=True) as caught:
+        with mode(), models.real_head_calls() as calls, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             log_probs = run(model, data, packing, sampling, chunk_size=chunk_size)
             log_probs = log_probs * real if mpu.is_pipeline_last_stage() else data["advantages"]
@@ -166,4 +172,4 @@ def compare(layout=None, packing=None, loss="grpo", sampling=None, chunk_size=No
     torch.testing.assert_close(metrics, want_metrics, atol=1e-5, rtol=1e-4)
     for name, grad in want_grads.items():
         assert grad.norm() > 0 and (grads[name] - grad).norm() <= 1e-4 * grad.norm(), name
-    return len(calls), [str(w.message) for w in caught if "logitless leaves" in str(w.message)]
+    return len(calls), [str(w.message) for w in caught if "logitless" in str(w.message)]

@@ -1,5 +1,6 @@
 """NeMo-RL is not on PyPI: these run when its source is importable, with what its Megatron worker needs."""
 
+import functools
 import importlib.util
 import subprocess
 import sys
@@ -16,6 +17,7 @@ if importlib.util.find_spec("nemo_rl") is None:
 from nemo_rl.distributed import model_utils
 
 from logitless.adapters.nemo_rl import _step
+from logitless.megatron import DeferredLogits
 from tests.adapters.nemo_rl import steps as steps
 from tests.megatron import models as models
 
@@ -30,6 +32,7 @@ FUSED = {
     "loss_that_reads_prompts": (1, {"packing": "loop", "loss": "custom"}),
     "top_k": (1, {"sampling": {"top_k": 40}}),
     "top_k_and_top_p": (1, {"packing": "loop", "sampling": {"top_k": 60, "top_p": 0.98}, "chunk_size": 4}),
+    "omni_wrapper": (1, {"prepare": functools.partial(steps.Wrapper, "thinker")}),
     "tp": (2, {"layout": TP}),
     "tp_sp_packed": (2, {"layout": TP, "sequence_parallel": True, "packing": "loop"}),
     "tp_top_k": (2, {"layout": TP, "packing": "fuse_loss", "sampling": {"top_k": 60, "top_p": 0.98}}),
@@ -49,7 +52,11 @@ def test_equals_stock_without_logits(case):
 
 @pytest.mark.parametrize(
     "options, head_calls, reason",
-    [({"sampling": {"top_p": 0.98}}, 4, "top_p=0.98 with top_k=None"), ({"loss": "logit"}, 2, "LogitLoss")],
+    [
+        ({"sampling": {"top_p": 0.98}}, 4, "top_p=0.98 with top_k=None"),
+        ({"loss": "logit"}, 2, "LogitLoss"),
+        ({"prepare": functools.partial(steps.Wrapper, "text_tower")}, 4, "text_tower"),
+    ],
 )
 def test_steps_that_need_logits_get_them(options, head_calls, reason):
     [(calls, [warning])] = run_ranks(1, steps.compare, **options)
@@ -103,6 +110,37 @@ def test_skipped_prompt_tokens_do_not_overflow_the_ratio():
     assert run_ranks(1, loss_at_a_low_temperature)[0].isfinite()
 
 
+def log_lines_and_skip_masses():
+    models.init_parallel()
+    model, (data, _) = models.wrap(models.build_gpt()), steps.make_data()
+    _step._announce.cache_clear()
+    spy = mock.patch.object(DeferredLogits, "logprobs", autospec=True, side_effect=DeferredLogits.logprobs)
+    with mock.patch.object(_step._logger, "info") as info, steps.adapter(skip_mass=0.01), spy as calls:
+        assert not info.called, "nothing has been scored yet"
+        steps.run(model, data, None, None, steps.LOSSES["sft"]())
+    return info.call_count, {call.kwargs["skip_mass"] for call in calls.call_args_list}
+
+
+def test_it_logs_one_line_and_takes_skip_mass():
+    assert run_ranks(1, log_lines_and_skip_masses) == [(1, {0.01})]
+
+
+def test_skip_mass_travels_from_enable_to_the_worker(monkeypatch):
+    from logitless.adapters import nemo_rl as adapter
+    from logitless.adapters.nemo_rl import _worker as worker
+
+    monkeypatch.setattr(adapter.lm_policy, "resolve_policy_worker_cls", adapter.lm_policy.resolve_policy_worker_cls)
+    monkeypatch.setattr(worker.MegatronPolicyWorkerImpl, "__init__", lambda *_, **__: None)
+    monkeypatch.setattr(worker, "activate", activate := mock.Mock())
+    with pytest.raises(ValueError, match="skip_mass"):
+        adapter.enable(skip_mass=1.0)
+    adapter.enable(skip_mass=0.01)
+    config = {"megatron_cfg": {}}
+    assert adapter.lm_policy.resolve_policy_worker_cls(adapter._STOCK_WORKER, config) == adapter.WORKER
+    worker.LogitlessPolicyWorkerImpl(config)
+    activate.assert_called_once_with(skip_mass=0.01)
+
+
 def score_with_a_changed_nemo_rl(change):
     models.init_parallel()
     model, (data, _) = models.build_gpt(), steps.make_data()
@@ -111,7 +149,7 @@ def score_with_a_changed_nemo_rl(change):
         "targets differ": lambda logits, target, **kwargs: real(logits, target.roll(1, 1), **kwargs),
         "through none of": lambda logits, **_: logits.log_softmax(-1)[:, 1:, 0],
     }[change]
-    refused = pytest.raises(RuntimeError, match=f"does not support this NeMo-RL.*{change}")
+    refused = pytest.raises(RuntimeError, match=f"does not fit NeMo-RL.*{change}")
     with (
         steps.adapter(),
         mock.patch.object(steps.train, "from_parallel_logits_to_logprobs", changed),

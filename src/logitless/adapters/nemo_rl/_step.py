@@ -24,13 +24,15 @@ from torch import Tensor
 
 from logitless._hosts.replaced import replaced
 from logitless.megatron import DeferredLogits, defer_logits
+from logitless.megatron._options import checked_options
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_on_device
 from logitless.ops.warn import warn_once
 
 from ._seams import NEMO_RL
 
-_PLAIN, _FILTERED, _LABEL = range(3)  # the last dimension of the results
+# The last dimension of the results: the log-prob, the log-prob after top-k and top-p, and the label that was scored.
+_PLAIN, _FILTERED, _LABEL = range(3)
 _INNERMOST = {
     "DistributedLogprob": _PLAIN,
     "ChunkedDistributedLogprob": _PLAIN,
@@ -42,21 +44,23 @@ _MASKED_LOSSES = (loss_functions.ClippedPGLossFn, loss_functions.NLLLossFn, loss
 _logger = logging.getLogger("nemo_rl.logitless")  # under NeMo-RL's, which shows INFO in a worker's output
 
 
-def activate() -> None:
+def activate(skip_mass: float = 0.0) -> None:
+    checked_options(skip_mass=skip_mass)
     NEMO_RL.require(train, "forward_with_post_processing_fn", "post_processing_fn", "sampling_params", "draft_model")
     NEMO_RL.require(train, "apply_temperature_scaling", "logits", "sampling_params")
     NEMO_RL.require(loss_utils, "_pack_input_ids", "cp_rank", "cp_size", "roll_shift")
     for name in _INNERMOST:
         NEMO_RL.require(model_utils, name)
     stock = train.forward_with_post_processing_fn
-    if getattr(stock, "func", None) is not _forward_step:
-        step = functools.partial(_forward_step, stock)
-        train.forward_with_post_processing_fn = functools.update_wrapper(step, stock)
-        _logger.info("logitless computes the Megatron policy's log-probs without logits")
+    if getattr(stock, "func", None) is _forward_step:  # from an earlier call
+        stock = stock.__wrapped__
+    step = functools.partial(_forward_step, stock, skip_mass)
+    train.forward_with_post_processing_fn = functools.update_wrapper(step, stock)
 
 
 def _forward_step(
     stock: Callable[..., Any],
+    skip_mass: float,
     data_iterator: Iterator[Any],
     model: Any,
     post_processing_fn: Any,
@@ -72,9 +76,11 @@ def _forward_step(
         output, stock_process = stock(iter([batch]), model, post_processing_fn, **kwargs)
 
     def process(logits: Any) -> Any:  # only the last pipeline stage calls this
-        if not isinstance(logits, DeferredLogits):
-            return stock_process(train.apply_temperature_scaling(logits, sampling))
-        results = _score(logits, batch, post_processing_fn, sampling.temperature if sampling else 1.0)
+        if not isinstance(logits, DeferredLogits) or logits.computed:  # the head fell back, and has said why
+            real = logits.materialize() if isinstance(logits, DeferredLogits) else logits
+            return stock_process(train.apply_temperature_scaling(real, sampling))
+        _announce()
+        results = _score(logits, batch, post_processing_fn, sampling.temperature if sampling else 1.0, skip_mass)
         return _process_results(stock_process, results)
 
     return output, process
@@ -94,17 +100,24 @@ def _why_stock(processor: Any, kwargs: dict[str, Any]) -> str | None:
     return None
 
 
-def _score(logits: DeferredLogits, batch: Any, processor: Any, temperature: float) -> Tensor:
+@functools.cache
+def _announce() -> None:
+    _logger.info("logitless computes the Megatron policy's log-probs without logits")
+
+
+def _score(logits: DeferredLogits, batch: Any, processor: Any, temperature: float, skip_mass: float) -> Tensor:
     data = batch.data_dict
     targets, scored = _targets(batch)
     unscored_value: Tensor | float = 0.0
     if type(getattr(processor, "loss_fn", None)) in _MASKED_LOSSES:
         scored &= data["token_mask"].take(targets) != 0
-        if "prev_logprobs" in data:  # from 0, exp(logp - prev) could overflow before it is masked
+        if "prev_logprobs" in data:  # with a log-prob of 0, exp(log_prob - prev) could overflow before it is masked
             unscored_value = data["prev_logprobs"].take(targets).float()
     labels = data["input_ids"].take(targets)
 
-    score = functools.partial(logits.logprobs, labels, mask=scored, temperature=temperature, entropy=False)
+    score = functools.partial(
+        logits.logprobs, labels, mask=scored, temperature=temperature, entropy=False, skip_mass=skip_mass
+    )
     sampling = processor.sampling_params
     if need_top_k_or_top_p_filtering(sampling):
         out = score(top_k=sampling.top_k)
@@ -129,7 +142,7 @@ def _targets(batch: Any) -> tuple[Tensor, Tensor]:
         targets = places.roll(-1, 1)
         return targets, targets % width > 0
     bounds, cp = batch.cu_seqlens_padded, parallel_state.get_context_parallel_group()
-    # The packer pads with 0, which is a first token's place, and those are never targets.
+    # The packer pads with 0. That is the place of a sequence's first token, which is never a target.
     targets = loss_utils._pack_input_ids(places, bounds, bounds, cp.rank(), cp.size(), roll_shift=-1)
     position = targets % width
     return targets, (position > 0) & (position < data["input_lengths"].to(ids.device)[targets // width])
