@@ -9,6 +9,12 @@ MIN_EXPONENT = -200.0
 # Buffers of packed tokens are padded with zeros to a multiple of this, which every tile size divides.
 SLOT_MULTIPLE = 128
 
+# Every tile's width divides this. Stored logits and the bands of the sparse backward are padded to a multiple of it.
+COLUMN_MULTIPLE = 256
+
+# The sparse backward cuts the vocabulary into at most this many bands. A power of two.
+MAX_BANDS = 64
+
 
 def ceil_div(size: int, block: int) -> int:
     return -(-size // block)

@@ -66,3 +66,10 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """The quotient undoes the rounding of 1 + x."""
     y = 1 + x
     return tl.where(y == 1, x, tl.log(y) * (x / (y - 1)))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    """exp(x) − 1. Near 0, where that form cancels, this takes the series."""
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return tl.where(tl.abs(x) < 0.25, series, tl.exp(x) - 1)

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .constants import round_up
+from .constants import COLUMN_MULTIPLE, round_up
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -19,6 +19,11 @@ def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
     """A matrix whose rows start on 128-byte boundaries."""
     padded = like.new_empty(rows, round_up(columns, 64), dtype=dtype)
     return padded if padded.shape[1] == columns else padded[:, :columns]
+
+
+def empty_logits(like: Tensor, rows: int, columns: int) -> Tensor:
+    """An fp32 matrix whose rows have room for whole tiles, so that an epilogue can store them without a mask."""
+    return like.new_empty(rows, round_up(columns, COLUMN_MULTIPLE), dtype=torch.float32)[:, :columns]
 
 
 def is_operand(x: Tensor) -> bool:

@@ -31,9 +31,9 @@ class PackedHidden(NamedTuple):
     """The hidden states of a run of slots."""
 
     packed: Tensor  # left unwritten if `unpacked` can serve
-    unpacked: Tensor | None  # the same rows of the source, which serve when every token is live
-    first_slot: int
-    token_count: int  # of the whole source
+    unpacked: Tensor | None = None  # the same rows of the source, which serve when every token is live
+    first_slot: int = 0
+    token_count: int = 0  # of the whole source
 
 
 @triton.jit(do_not_specialize=["n", "ignore_index", "first_id", "vocab_size"])

@@ -30,3 +30,19 @@ class TokenStats(NamedTuple):
     sum_p_squared: Any
     label_logit: Any  # ABSENT if the label is banned; not finite only after an overflow
     mean_logit: Any  # of x / T
+
+
+class Normalizers(NamedTuple):
+    """What turns the logits of a student and of its teacher into probabilities: exp((x − maximum) / T − log_sum)."""
+
+    student_maximum: Any
+    student_log_sum: Any
+    teacher_maximum: Any
+    teacher_log_sum: Any
+
+
+class KLs(NamedTuple):
+    """The two halves of a divergence between a student S and a teacher T. A half that it does not have is 0."""
+
+    student: Any  # KL(S‖T) for the reverse KL, and KL(S‖M) for a mixture M
+    teacher: Any  # KL(T‖S) for the forward KL, and KL(T‖M) for a mixture

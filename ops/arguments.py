@@ -8,9 +8,11 @@ from torch import Tensor
 
 from . import checks
 from .backends.choice import use_fused
+from .core.autograd import needs_of
 from .core.logit_grad import drop_repeats
 from .core.types import Inputs, Options
 from .core.wiring import WiredWeight
+from .teacher import Teacher, beta_of, check_shared_vocabulary, check_teacher
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-8, 1e30
 MAX_TOP_K = 1024
@@ -54,11 +56,14 @@ def parse(
     logsumexp: bool,
     mean_logit: bool,
     skip_mass: float,
+    teacher: Teacher | None,
+    divergence: str | float,
 ) -> Call:
     """Takes every option. Their defaults are those of `linear_logprobs`."""
     matrix = wiring.weight
     checks.check_head(hidden, matrix, bias)
     checks.check_no_tangents(hidden=hidden, weight=matrix, bias=bias, temperature=temperature)
+    checks.check_no_transform(hidden, matrix, labels)
     checks.check_flag("entropy", entropy)
     checks.check_flag("sum_p_squared", sum_p_squared)
     checks.check_flag("logsumexp", logsumexp)
@@ -76,6 +81,10 @@ def parse(
     sequence_parallel = sequence_parallel and ranks > 1
     checks.check_labels(labels, hidden, ranks if sequence_parallel else 1)
     shard_rows = hidden.shape[-1] if matrix is None else matrix.shape[0]
+    beta = beta_of(divergence, teacher)
+    if teacher is not None:
+        check_teacher(teacher, hidden, labels)
+        check_shared_vocabulary(teacher, shard_rows, vocab_size, ranks)
     vocab_size = shard_rows * ranks if vocab_size is None else vocab_size
     checks.check_integer("vocab_size", vocab_size, 1, shard_rows * ranks, " (weight's rows, as many on each rank)")
     if top_k is not None:
@@ -90,23 +99,37 @@ def parse(
     if score_ids is not None:
         id_lists.append(_id_list("score_ids", score_ids, labels, flat_labels != ignore_index, vocab_size))
 
+    ids = torch.cat(id_lists, 1) if id_lists else None
+    inputs = Inputs(_flat(hidden), matrix, bias, flat_labels, inv_temperature, ids)
+    if teacher is not None:
+        inputs = inputs._replace(
+            teacher_hidden=_flat(teacher.hidden), teacher_weight=teacher.weight, teacher_bias=teacher.bias
+        )
+    inputs = Inputs(*map(_in_memory, inputs))
+
     dtype = _matmul_dtype(hidden, matrix)
-    whole_vocabulary = entropy, sum_p_squared, logsumexp, mean_logit, score_ids is not None, top_k is not None
+    teacher_dtype = dtype if teacher is None else _matmul_dtype(teacher.hidden, teacher.weight)
+    dense = support_ids is None or entropy or sum_p_squared or logsumexp or mean_logit
+    dense = dense or score_ids is not None or top_k is not None or teacher is not None
     options = Options(
         fused=matrix is not None and use_fused(backend, hidden.device),
         dtype=dtype,
-        tf32=dtype == torch.float32 and _tf32_allowed(),
+        tf32=torch.float32 in (dtype, teacher_dtype) and _tf32_allowed(),
         logit_dtype=None if logit_dtype == torch.float32 else logit_dtype,
         logit_scale=float(logit_scale),
         softcap=None if softcap is None else float(softcap),
         ignore_index=int(ignore_index),
-        dense=support_ids is None or any(whole_vocabulary),
+        dense=dense,
         entropy=entropy,
         sum_p_squared=sum_p_squared,
         logsumexp=logsumexp,
         mean_logit=mean_logit,
         top_k=int(top_k or 0),
-        skip_mass=float(skip_mass),
+        skip_mass=float(skip_mass) if dense and any(needs_of(inputs)) else 0.0,
+        beta=beta,
+        teacher_dtype=teacher_dtype,
+        teacher_logit_scale=1.0 if teacher is None else float(teacher.logit_scale),
+        teacher_softcap=None if teacher is None or teacher.softcap is None else float(teacher.softcap),
         vocab_size=int(vocab_size),
         first_id=rank * shard_rows,
         real_rows=max(0, min(shard_rows, int(vocab_size) - rank * shard_rows)),
@@ -116,15 +139,20 @@ def parse(
     )
     if sequence_parallel and not options.reduce_hidden_grad:
         raise ValueError("sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off")
-    ids = torch.cat(id_lists, 1) if id_lists else None
-    tensors = hidden.reshape(-1, hidden.shape[-1]), matrix, bias, flat_labels, inv_temperature, ids
-    inputs = Inputs(*map(_arrived, tensors))
     return Call(inputs, options, wiring, 0 if support_ids is None else id_lists[0].shape[1])
 
 
-def _arrived(x: Any) -> Any:
-    """A collective's pending result has no memory of its own. Cloning waits for it, and keeps the graph."""
-    return x.clone() if checks.is_pending(x) else x
+def _flat(hidden: Tensor) -> Tensor:
+    return hidden.reshape(-1, hidden.shape[-1])
+
+
+def _in_memory(x: Any) -> Any:
+    """The kernels read a tensor's memory. It does not hold the values of a collective's pending result, of a lazily
+    negated view or of a ZeroTensor. A clone's does, and keeps the graph."""
+    if x is None:
+        return None
+    is_lazy = not torch.compiler.is_compiling() and (x.is_neg() or x._is_zerotensor())
+    return x.clone() if is_lazy or checks.is_pending(x) else x
 
 
 def _place_in(group: Any) -> tuple[int, int]:
@@ -161,8 +189,11 @@ def _per_token(name: str, value: Tensor, labels: Tensor) -> Tensor:
     if value.is_complex():
         raise TypeError(f"{name} has dtype {value.dtype}. Convert it to a real one")
     checks.check_broadcast(name, value, labels)
+    if value.numel() == 1 and value.is_cpu and not labels.is_cpu:
+        # The product reads the number now, without waiting for the device. An asynchronous copy would read it later.
+        return labels.new_ones((), dtype=value.dtype) * value.reshape(())
     if value.numel() == 1:
-        return value.reshape(()).to(labels.device, non_blocking=labels.is_cuda)
+        return value.reshape(()).to(labels.device)
     return value.expand(labels.shape).reshape(-1)
 
 

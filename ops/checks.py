@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.forward_ad import unpack_dual
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -85,25 +86,51 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-    check_tensor("hidden", hidden, FLOATS, None)
+def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, prefix: str = "") -> None:
+    """`prefix` goes before the arguments' names."""
+    check_tensor(f"{prefix}hidden", hidden, FLOATS, None)
     if hidden.is_meta:
-        raise ValueError("hidden is on meta, which holds no values. Move it to a real device")
+        raise ValueError(f"{prefix}hidden is on meta, which holds no values. Move it to a real device")
     if hidden.dim() == 0 or hidden.shape[-1] == 0:
-        raise ValueError(f"hidden must be [..., H] with H > 0, got shape {tuple(hidden.shape)}")
+        raise ValueError(f"{prefix}hidden must be [..., H] with H > 0, got shape {tuple(hidden.shape)}")
     rows = hidden.shape[-1]
     if weight is not None:
-        check_tensor("weight", weight, FLOATS, hidden)
+        check_tensor(f"{prefix}weight", weight, FLOATS, hidden)
         if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
             raise ValueError(
-                f"weight has shape {tuple(weight.shape)} but must be [V, H] with V > 0 and hidden's "
+                f"{prefix}weight has shape {tuple(weight.shape)} but must be [V, H] with V > 0 and {prefix}hidden's "
                 f"H = {hidden.shape[-1]}, as in torch.nn.Linear"
             )
         rows = weight.shape[0]
     if bias is not None:
-        check_tensor("bias", bias, FLOATS, hidden)
+        check_tensor(f"{prefix}bias", bias, FLOATS, hidden)
         if bias.shape != (rows,):
-            raise ValueError(f"bias has shape {tuple(bias.shape)} but must be ({rows},), one per row of weight")
+            raise ValueError(
+                f"{prefix}bias has shape {tuple(bias.shape)} but must be ({rows},), one per row of {prefix}weight"
+            )
+
+
+def is_traced_by_make_fx() -> bool:
+    key = torch._C._TorchDispatchModeKey.PROXY
+    return torch._C._get_dispatch_mode(key) is not None or torch._ops._get_dispatch_mode_pre_dispatch(key) is not None
+
+
+def check_no_transform(*tensors: Any) -> None:
+    """Refuses the ways of running PyTorch code under which the kernels would not get real memory, or not be seen."""
+    if torch.compiler.is_compiling():
+        return
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "logitless does not work inside torch.func or vmap. It takes any leading dimensions, so pass the whole "
+            "batch, and differentiate with backward or torch.autograd.grad"
+        )
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record logitless. Use torch.compile or torch.export")
+    if any(isinstance(x, FakeTensor) for x in tensors) and not is_traced_by_make_fx():
+        raise TypeError(
+            "logitless got a fake tensor, which holds no values. Pass real tensors, or trace the call with "
+            "torch.compile, torch.export or make_fx"
+        )
 
 
 def check_labels(labels: Tensor, hidden: Tensor, sequence_ranks: int) -> None:
@@ -144,7 +171,7 @@ def check_id_list(name: str, ids: Tensor, labels: Tensor, limit: int) -> None:
             f"{name} has shape {tuple(ids.shape)} but must have labels' shape {tuple(labels.shape)} and then K"
         )
     if not 1 <= ids.shape[-1] <= limit:
-        raise ValueError(f"{name} has {ids.shape[-1]} ids a token, but must have 1 to {limit}; -1 is padding")
+        raise ValueError(f"{name} has {ids.shape[-1]} ids per token, but must have 1 to {limit}; -1 is padding")
 
 
 def check_on_device(all_valid: Tensor, message: str) -> None:

@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 
 from .arguments import Call, parse, unwired
+from .backends.choice import get_backend
+from .checks import is_traced_by_make_fx
 from .core.autograd import eager_forward
+from .core.bands import share_of
 from .core.custom_ops import traced_forward
+from .core.forward import forward
+from .core.logit_grad import logit_grad
+from .core.types import Outputs
 from .core.wiring import WiredWeight
 from .result import LogProbs, assemble, unflatten
+from .teacher import Teacher
 
 
 def linear_logprobs(
@@ -36,6 +43,8 @@ def linear_logprobs(
     logsumexp: bool = False,
     mean_logit: bool = False,
     skip_mass: float = 0.0,
+    teacher: Teacher | None = None,
+    divergence: str | float = "reverse_kl",
 ) -> LogProbs:
     """Each token's log-probability and entropy under softmax(hidden @ weight.T / temperature), without the logits.
 
@@ -63,6 +72,9 @@ def linear_logprobs(
         mean_logit: Whether to return the mean of z over the vocabulary.
         skip_mass: In [0, 1). Lets backward leave out, for each token, vocabulary rows that together hold at most
             skip_mass·(1 − p[label]) of its probability. The outputs do not change.
+        teacher: A frozen second head. The result then has `divergence` and `teacher_log_probs`.
+        divergence: "reverse_kl" is KL(student‖teacher) and "forward_kl" is KL(teacher‖student). A number β between
+            them, from 0 (forward) to 1 (reverse), is the generalized Jensen-Shannon divergence.
     """
     call = parse(
         hidden,
@@ -87,6 +99,8 @@ def linear_logprobs(
         logsumexp=logsumexp,
         mean_logit=mean_logit,
         skip_mass=skip_mass,
+        teacher=teacher,
+        divergence=divergence,
     )
     return unflatten(flat_logprobs(call), labels.shape)
 
@@ -107,10 +121,26 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def flat_logprobs(call: Call) -> LogProbs:
-    if torch.compiler.is_compiling() and call.wiring.grad_buffer is None:
+    is_traced = torch.compiler.is_compiling() or is_traced_by_make_fx()
+    if is_traced and call.wiring.grad_buffer is None:
         outputs = traced_forward(call.inputs, call.options)
     elif torch.compiler.is_dynamo_compiling():  # a graph cannot hold the trainer's callbacks
         outputs = torch.compiler.disable(eager_forward)(call.inputs, call.options, call.wiring)
+    elif is_traced:
+        raise RuntimeError(
+            "a traced graph cannot add dW to the trainer's buffer. Turn gradient accumulation fusion off"
+        )
     else:
         outputs = eager_forward(call.inputs, call.options, call.wiring)
     return assemble(outputs, call)
+
+
+def share_of_work(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> float:
+    """For the benchmarks: the share of backward's work that `skip_mass` leaves, if every log-prob has gradient."""
+    with torch.enable_grad():
+        call = parse(hidden.detach().requires_grad_(), unwired(weight), labels, **with_defaults(options))
+    with torch.no_grad():
+        outputs, _ = forward(call.inputs, call.options)
+        grad = logit_grad(Outputs(log_probs=torch.ones_like(outputs.log_probs)), outputs, call.inputs, call.options)
+        keep = get_backend(call.options).band_tokens(call.inputs, call.options, grad)
+    return 1.0 if keep is None else share_of(keep, grad, call.options)

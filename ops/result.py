@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 from ..kernels.constants import ABSENT
 from ..kernels.statistics import TokenStats
 from .arguments import Call
+from .core.shard_stats import sum_in_fixed_order
 from .core.types import Outputs
 
 
@@ -25,6 +26,8 @@ class LogProbs:
         top_log_probs: [..., K] their log-probabilities.
         logsumexp: log Σ exp z, with z the logits after temperature. Differentiable.
         mean_logit: The mean of z over the vocabulary. Differentiable.
+        divergence: The divergence between the student and `teacher`, over the whole vocabulary. Differentiable.
+        teacher_log_probs: The label's log-probability under `teacher`.
         aux_loss: The router's loss of a mixture-of-experts model, a scalar. Only `causal_lm_logprobs` sets it.
     """
 
@@ -36,6 +39,8 @@ class LogProbs:
     top_log_probs: Tensor | None = None
     logsumexp: Tensor | None = None
     mean_logit: Tensor | None = None
+    divergence: Tensor | None = None
+    teacher_log_probs: Tensor | None = None
     aux_loss: Tensor | None = None
 
     @property
@@ -91,6 +96,10 @@ def assemble(outputs: Outputs, call: Call) -> LogProbs:
         top_log_probs=top_log_probs,
         logsumexp=logsumexp,
         mean_logit=outputs.mean_logit,
+        divergence=outputs.divergence,
+        teacher_log_probs=None
+        if options.beta is None
+        else TokenStats(*outputs.teacher_stats.unbind()).log_probs.clone(),
     )
 
 
@@ -100,16 +109,7 @@ def _renormalize(logits: Tensor, ids: Tensor, inv_temperature: Tensor) -> Tensor
     rivals = (ids[:, 1:] >= 0) & (label != -torch.inf)
     gaps = torch.where(rivals, (logits[:, 1:] - label) * inv_temperature[:, None], ABSENT)
     top = gaps.detach().amax(1).clamp(min=0)
-    others = _sum_in_fixed_order((gaps - top[:, None]).exp())
+    others = sum_in_fixed_order((gaps - top[:, None]).exp())
     # A label without rivals has no gap through which a ban (-inf) or an overflow (NaN) would show.
     visible = torch.where(label == -torch.inf, label.detach(), label * 0)[:, 0]
     return visible - top - torch.log1p(others + torch.expm1(-top))
-
-
-def _sum_in_fixed_order(x: Tensor) -> Tensor:
-    """Row sums. torch.sum chooses its order by the number of rows, which would break batch invariance."""
-    while x.shape[1] > 1:
-        if x.shape[1] % 2:
-            x = torch.nn.functional.pad(x, (0, 1))
-        x = x[:, 0::2] + x[:, 1::2]
-    return x[:, 0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from .arguments import Call, parse, unwired
-from .checks import check_tensor
+from .checks import check_tensor, is_traced_by_make_fx
 from .core.one_pass import one_pass_loss, saves_a_matmul
 from .core.types import DIFFERENTIABLE, Inputs, Outputs
 from .core.wiring import WiredWeight
@@ -48,8 +48,10 @@ def wired_token_loss(
     """`linear_token_loss` for the Megatron patch and the adapters. See `wired_logprobs`."""
     if torch.compiler.is_dynamo_compiling():  # the chunk loop calls autograd, which a graph cannot hold
         return torch.compiler.disable(wired_token_loss)(hidden, weight, labels, loss_fn, *per_token, **options)
-    if torch.compiler.is_exporting():
-        raise RuntimeError("linear_token_loss calls autograd, which torch.export cannot record. Use linear_logprobs")
+    if torch.compiler.is_exporting() or is_traced_by_make_fx():
+        raise RuntimeError(
+            "linear_token_loss calls autograd, which make_fx and torch.export cannot record. Use linear_logprobs"
+        )
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
     call = parse(hidden, weight, labels, **with_defaults(options))

@@ -38,13 +38,14 @@ def backend(request):
 def small_budgets(monkeypatch):
     """Shrinks every scratch buffer, so that small inputs take several chunks and slabs."""
     for name, value in {
-        "ops.backends.fused.SLAB_BYTES": 0,
+        "ops.backends.fused.backward.SLAB_BYTES": 0,
         "kernels.forward.scan.SCRATCH_BYTES": 0,
         "kernels.forward.scan.TOP_K_BYTES": 0,
-        "ops.core.one_pass.KEPT_BYTES": 0,
-        "ops.backends.unfused.BLOCK_TOKENS": 64,
-        "ops.backends.unfused.BLOCK_ROWS": 100,
-        "ops.backends.unfused.BLOCK_HIDDEN": 32,
+        "ops.core.chunks.KEPT_BYTES": 0,
+        "ops.core.chunks.TEACHER_BYTES": 0,
+        "ops.backends.unfused.blocks.BLOCK_TOKENS": 64,
+        "ops.backends.unfused.blocks.BLOCK_ROWS": 100,
+        "ops.backends.unfused.blocks.BLOCK_HIDDEN": 32,
     }.items():
         monkeypatch.setattr(f"logitless.{name}", value)
 

@@ -1,1 +1,4 @@
-"""From per-token coefficients to gradients: `slab` rebuilds the logit gradient, and `products` multiplies it out."""
+"""From per-token coefficients to gradients: `slab` rebuilds the logit gradient, and `products` multiplies it out.
+
+`teacher_slab` rebuilds it from two heads, and `bands` plans which parts of it the sparse backward computes.
+"""

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..matmul.launch import Epilogue, matmul
+from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
@@ -63,13 +63,26 @@ def hidden_grad(slab: Tensor, weight: Tensor, slots: Slots, output: Output, tile
     matmul(HIDDEN_GRAD, slab, weight, slots, epilogue, tiles)
 
 
+@triton.jit
+def _emit_listed_tile(output: Output, tokens: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    return _emit(output, x, tokens, tile.columns, tokens >= 0)
+
+
+def band_hidden_grad(
+    slab: Tensor, weight: Tensor, work_list: Tensor, tokens: Tensor, output: Output, tiles: Tiles
+) -> None:
+    """One band's terms of dH. `tokens` has the token of each of its rows, and then -1."""
+    epilogue = Epilogue(_output_rows, _emit_listed_tile, output._replace(token=tokens))
+    matmul(HIDDEN_GRAD, slab, weight, work_list, epilogue, tiles)
+
+
 def weight_grad(
-    slab: Tensor, hidden: PackedHidden, slots: Slots, output: Output, tiles: Tiles, share_device: bool
+    slab: Tensor, hidden: PackedHidden, extent: Extent, output: Output, tiles: Tiles, share_device: bool
 ) -> None:
     out = None
     if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_operand(output.write_to):
         out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background
-    matmul(WEIGHT_GRAD, slab, hidden, slots, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
+    matmul(WEIGHT_GRAD, slab, hidden, extent, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Fills a slab, [slots, a run of vocabulary rows], with the gradient of the logits."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,60 +8,32 @@ from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
 from ..forward.scan import KeptExponents
-from ..matmul.launch import Epilogue, matmul
+from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import Tiles
-from ..numerics import LN_2, MIN_EXPONENT, narrow
+from ..numerics import narrow
 from ..packing import PackedHidden, Slots
 from ..transform import Transform, softcap_slope, to_logits
+from .coefficients import Coefficients, Listing, apply_coefficients, load_coefficients, token_at
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
-
-
-class Coefficients(NamedTuple):
-    """Each is [slots], and 0 from the last live slot to the end of its tile. The gradient is exp(d)·(a + b·d) + c."""
-
-    rate: Any
-    maximum: Any
-    a: Any
-    b: Any = None  # None if the entropy has no gradient
-    c: Any = None  # None if the mean logit has none
 
 
 class _Arguments(NamedTuple):
     coefficients: Coefficients
     transform: Transform
+    listing: Listing | None = None  # None if the coefficients are indexed by slot
 
 
 @triton.jit
-def _load_coefficients(args: _Arguments, slot: tl.tensor) -> Coefficients:
-    """A Triton function cannot return None, so `a` fills the place of a coefficient that is compiled out."""
-    given = args.coefficients
-    a = tl.load(given.a + slot)
-    return Coefficients(
-        rate=tl.load(given.rate + slot),
-        maximum=tl.load(given.maximum + slot),
-        a=a,
-        b=a if given.b is None else tl.load(given.b + slot) * LN_2,
-        c=a if given.c is None else tl.load(given.c + slot),
-    )
-
-
-@triton.jit
-def _load_tile_coefficients(args: _Arguments, tile: Tile) -> Coefficients:
-    return _load_coefficients(args, tile.rows)
+def _load_tokens(args: _Arguments, tile: Tile) -> Coefficients:
+    index = tile.rows if args.listing is None else token_at(args.listing, tile.rows, tile.first_column) + 1
+    return load_coefficients(args.coefficients, index)
 
 
 @triton.jit
 def _gradient(args: _Arguments, per_token: Coefficients, x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    a, b = per_token.a[:, None], per_token.b[:, None]
-    if args.coefficients.b is None:
-        dx = tl.exp2(exponent) * a
-    else:
-        exponent = tl.maximum(exponent, MIN_EXPONENT)
-        dx = (a + b * exponent) * tl.exp2(exponent)
-    if args.coefficients.c is not None:
-        dx += per_token.c[:, None]
+    dx = apply_coefficients(args.coefficients, per_token, exponent)
     if args.transform.softcap is not None:
         dx *= softcap_slope(x, args.transform.softcap)
     return dx
@@ -76,15 +48,16 @@ def _from_product(args: _Arguments, per_token: Coefficients, x: tl.tensor, tile:
 def recompute_slab(
     hidden: PackedHidden,
     weight: Tensor,
-    slots: Slots,
+    extent: Extent,
     coefficients: Coefficients,
+    listing: Listing | None,
     transform: Transform,
     tiles: Tiles,
     slab: Tensor,
 ) -> None:
     """The forward pass's matmul again, so that every logit has the bits that it had there."""
-    args = _Arguments(coefficients, transform)
-    matmul(LOGITS, hidden, weight, slots, Epilogue(_load_tile_coefficients, _from_product, args), tiles, slab)
+    args = _Arguments(coefficients, transform, listing)
+    matmul(LOGITS, hidden, weight, extent, Epilogue(_load_tokens, _from_product, args), tiles, slab)
 
 
 @triton.jit
@@ -110,7 +83,7 @@ def _from_kept(
         source = tl.load(sources + slot)
         inside = (slot < count) & (columns < stride)
         exponent = tl.load(kept.exponents + source.to(tl.int64) * stride + columns, mask=inside, other=0)
-        per_token = _load_coefficients(args, start + tl.arange(0, BLOCK_ROWS))
+        per_token = load_coefficients(args.coefficients, start + tl.arange(0, BLOCK_ROWS))
         rate, maximum = per_token.rate[:, None], per_token.maximum[:, None]
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source, mask=slot < count, other=0)
         exponent = exponent.to(tl.float32) + (m - maximum) * rate

@@ -1,6 +1,6 @@
 """The forward pass over a rank's vocabulary rows: each tile of logits is reduced to per-token partial sums."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -12,10 +12,11 @@ from ..matmul.launch import Epilogue, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import ABSENT
-from ..operands import empty_operand
+from ..operands import aligned, empty_logits, empty_operand
 from ..packing import Slots, pack
 from ..statistics import PartialSums
 from ..transform import Transform, to_logits
+from .band_mass import sum_bands
 from .merge import merge_tiles
 from .top_k import Candidates, Top, empty_candidates, record_candidates, select_top
 
@@ -34,6 +35,19 @@ class KeptExponents(NamedTuple):
     exponents: Tensor  # [slots, V]: (x − m)·rate, in fp16 or, for fp32 operands, fp32
     m: Tensor  # [tiles, slots]
     slots: Slots
+
+
+class KeptLogits(NamedTuple):
+    """The logits in fp32, as a divergence needs them: its gradient comes from the small gap between two heads'."""
+
+    logits: Tensor  # [slots, V]
+    slots: Slots
+
+
+class Scanned(NamedTuple):
+    sums: Tensor  # the stacked PartialSums, [fields, N]
+    band_mass: Tensor | None  # [bands, N]: each band's part of the sums' s
+    kept: KeptExponents | KeptLogits | None
 
 
 class _Arguments(NamedTuple):
@@ -107,14 +121,17 @@ def scan(
     sum_p_squared: bool,
     mean_logit: bool,
     top: Top | None,
-    keep: bool,
-) -> tuple[Tensor, KeptExponents | None]:
-    """Returns the stacked `PartialSums` of all of `weight`'s rows, and fills `top`."""
+    band_rows: int | None,
+    keep: Literal["exponents", "logits"] | None,
+) -> Scanned:
+    """Reduces all of `weight`'s rows, and fills `top`. `band_rows` asks for the masses of bands of that width."""
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
     tile_count = ceil_div(vocab_rows, tiles.n)
     needed = {"m": True, "s": True, "t": entropy, "q": sum_p_squared, "logit_sum": mean_logit}
     k = 0 if top is None else top.logits.shape[1]
-    if k > 1:
+    if keep == "logits":
+        size = slot_count
+    elif k > 1:
         size = _chunk_size(slot_count, TOP_K_BYTES, 4 * round_up(vocab_rows, tiles.n), tiles)
     elif keep:
         size = slot_count
@@ -124,14 +141,16 @@ def scan(
     def new(*shape: int) -> Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
 
+    logits = empty_logits(hidden, size, vocab_rows) if keep == "logits" or k > 1 else None
     kept = None
-    if keep:
+    if keep == "exponents":
         dtype = torch.float32 if hidden.dtype == torch.float32 else torch.float16
         kept = KeptExponents(empty_operand(hidden, slot_count, vocab_rows, dtype), new(tile_count, slot_count), slots)
     planes = {name: new(tile_count, size) if is_needed else None for name, is_needed in needed.items()}
     tile_sums = PartialSums(**planes, label_logit=new(size))
-    candidates = empty_candidates(tile_sums.m, k, tiles.n)
+    candidates = empty_candidates(tile_sums.m, k, logits)
     shard_sums = new(len(PartialSums._fields), hidden.shape[0])
+    band_mass = None if band_rows is None else new(ceil_div(vocab_rows, band_rows), hidden.shape[0])
     buffer = empty_operand(hidden, size, hidden.shape[1])
 
     for chunk in runs(slot_count, size):
@@ -141,8 +160,12 @@ def scan(
         packed = pack(hidden, slots, tiles.tma, chunk.start, buffer[:used])
         matmul(LOGITS, packed, weight, slots, Epilogue(_load_tokens, _reduce_tile, args), tiles, out)
         merge_tiles(tile_sums, slots, chunk, vocab_rows, shard_sums)
+        if band_rows is not None and band_mass is not None:
+            sum_bands(tile_sums, aligned(PartialSums(*shard_sums).m), slots, chunk, band_rows // tiles.n, band_mass)
         if top is not None:
             select_top(candidates, slots, chunk, vocab_rows, tiles.n, top)
         if kept is not None:
             kept.m[:, chunk] = tile_sums.m[:, :used]
-    return shard_sums, kept
+    return Scanned(
+        shard_sums, band_mass, KeptLogits(logits, slots) if keep == "logits" and logits is not None else kept
+    )

@@ -18,32 +18,33 @@ class Top(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """What the forward pass leaves for the merge. All None without top-k."""
+    """What the forward pass leaves for the merge. A field that is None is compiled out."""
 
     best: Any  # [tiles, slots]: each tile's greatest logit
     best_column: Any  # [tiles, slots]: where that is; enough for K = 1
-    logits: Any  # [slots, tiles × tile width] fp32, for K > 1
+    logits: Any  # [slots, tiles × tile width] fp32, for K > 1; a call with a teacher keeps them even without top-k
     stride: Any  # of logits
 
 
-def empty_candidates(plane: Tensor, k: int, tile_width: int) -> Candidates:
-    """`plane` is any fp32 [tiles, slots] tensor."""
-    if k == 0:
-        return Candidates(None, None, None, None)
-    if k == 1:
-        return Candidates(torch.empty_like(plane), torch.empty_like(plane, dtype=torch.int32), None, None)
-    width = plane.shape[0] * tile_width
-    return Candidates(torch.empty_like(plane), None, plane.new_empty(plane.shape[1], width), width)
+def empty_candidates(plane: Tensor, k: int, logits: Tensor | None) -> Candidates:
+    """`plane` is any fp32 [tiles, slots] tensor. K > 1 needs a buffer for the `logits`."""
+    return Candidates(
+        best=torch.empty_like(plane) if k else None,
+        best_column=torch.empty_like(plane, dtype=torch.int32) if k and logits is None else None,
+        logits=logits,
+        stride=None if logits is None else logits.stride(0),
+    )
 
 
 @triton.jit
 def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor) -> None:
     if candidates.best is not None:
         best = tl.max(x, 1)
-        if candidates.logits is None:
-            tl.store(candidates.best_column + at, tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1))
-        else:
-            tl.store(candidates.logits + rows.to(tl.int64)[:, None] * candidates.stride + columns[None, :], x)
+    if candidates.best_column is not None:
+        tl.store(candidates.best_column + at, tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1))
+    if candidates.logits is not None:
+        tl.store(candidates.logits + rows.to(tl.int64)[:, None] * candidates.stride + columns[None, :], x)
+    if candidates.best is not None:
         tl.store(candidates.best + at, best)
 
 

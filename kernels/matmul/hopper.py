@@ -50,17 +50,18 @@ def _load_tiles(
 ) -> None:
     turn = 0
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
-        row, column = locate(tile, work, TILES)
+        task = locate(tile, work, FORM, TILES)
         # A tile takes at least one step. With no live token along K that is step -1, outside the operands: zeros.
-        for step in range(gl.minimum(0, work.k_steps - 1), work.k_steps):
+        for step in range(gl.minimum(0, task.k_steps - 1), task.k_steps):
             stage = turn % TILES.stages
             mbarrier.wait(ring.empty.index(stage), (turn // TILES.stages & 1) ^ 1)
             full = ring.full.index(stage)
             mbarrier.expect(full, 2 * a.block_type.nbytes + b.block_type.nbytes)
+            a_k, b_k = task.a_k + step * TILES.k, task.b_k + step * TILES.k
             for half in gl.static_range(2):
-                half_row = row + half * (TILES.m // 2)
-                _copy(a, half_row, step * TILES.k, FORM.a_transposed, full, ring.a.index(2 * stage + half))
-            _copy(b, step * TILES.k, column, FORM.b_transposed, full, ring.b.index(stage))
+                half_row = task.a_row + half * (TILES.m // 2)
+                _copy(a, half_row, a_k, FORM.a_transposed, full, ring.a.index(2 * stage + half))
+            _copy(b, b_k, task.column, FORM.b_transposed, full, ring.b.index(stage))
             turn += 1
 
 
@@ -136,14 +137,14 @@ def _multiply(
     layout: gl.constexpr = WIDE if FORM.gradient and out is None else MMA
     turn = 0
     for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
-        row, column = locate(tile, work, TILES)
-        row += HALF * (TILES.m // 2)
+        task = locate(tile, work, FORM, TILES)
+        row, column = task.row + HALF * (TILES.m // 2), task.column
         rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
         # Outside the loop the compiler sees that the first step starts from 0, and does not clear the accumulator.
         acc = _start_step(ring, turn, gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA), HALF, FORM, TILES)
         place = Tile(rows, column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout)), column, work.m, work.n)
         per_row = BEFORE(args, place)
-        for _ in range(1, work.k_steps):
+        for _ in range(1, task.k_steps):
             acc = _start_step(ring, turn + 1, acc, HALF, FORM, TILES)
             acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
             mbarrier.arrive(ring.empty.index(turn % TILES.stages))
@@ -164,7 +165,7 @@ def tile_matmul(
     b: tma.tensor_descriptor,
     unpacked: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
-    live_count: gl.tensor,
+    extent: gl.tensor,
     first_slot: gl.int32,
     token_count: gl.int32,
     m: gl.int32,
@@ -176,8 +177,8 @@ def tile_matmul(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    live = gl.load(live_count)
-    work = plan(live - first_slot, m, n, k, FORM, TILES)
+    live = gl.load(extent)
+    work = plan(extent, live - first_slot, m, n, k, FORM, TILES)
     ring = _Ring(
         gl.allocate_shared_memory(a.dtype, [2 * TILES.stages] + a.block_type.shape, a.layout),
         gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),

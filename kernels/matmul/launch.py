@@ -11,6 +11,9 @@ from . import portable
 from .schedule import Form
 from .tiles import Tiles, target_of
 
+# What a launch computes of its product: the live slots, or the strips of a work list.
+Extent = Slots | Tensor
+
 
 class Epilogue(NamedTuple):
     """What becomes of each tile of the product: two Triton functions, and their arguments.
@@ -35,13 +38,13 @@ def matmul(
     form: Form,
     a: Tensor | PackedHidden,
     b: Tensor | PackedHidden,
-    slots: Slots,
+    extent: Extent,
     epilogue: Epilogue,
     tiles: Tiles,
     out: Tensor | None = None,
     share_device: bool = False,
 ) -> None:
-    """Runs `epilogue` on each tile of a @ b that has live slots.
+    """Runs `epilogue` on each tile of a @ b that lies in `extent`.
 
     With `share_device` each tile is a block of its own, which takes whatever processor a collective leaves free.
     """
@@ -62,7 +65,7 @@ def matmul(
     operands = zip((a, b, hidden.unpacked if hidden else None, out), _block_shapes(form, tiles), strict=True)
     module.tile_matmul[(blocks,)](
         *(None if x is None else module.describe(x, shape, tiles) for x, shape in operands),
-        slots.live_count,
+        extent.live_count if isinstance(extent, Slots) else extent,
         hidden.first_slot if hidden else 0,
         hidden.token_count if hidden else 0,
         m,
@@ -71,7 +74,7 @@ def matmul(
         epilogue.args,
         epilogue.before,
         epilogue.after,
-        static(form),
+        static(form if isinstance(extent, Slots) else form._replace(listed=True)),
         static(tiles),
         **launch,
     )

@@ -62,7 +62,7 @@ def tile_matmul(
     b: tl.core.base_value,
     unpacked: tl.core.base_value,
     out: tl.core.base_value,
-    live_count: tl.tensor,
+    extent: tl.tensor,
     first_slot: tl.int32,
     token_count: tl.int32,
     m: tl.int32,
@@ -74,8 +74,8 @@ def tile_matmul(
     FORM: Form,
     TILES: Tiles,
 ) -> None:
-    live = tl.load(live_count)
-    work = plan(live - first_slot, m, n, k, FORM, TILES)
+    live = tl.load(extent)
+    work = plan(extent, live - first_slot, m, n, k, FORM, TILES)
     if unpacked is not None:  # noqa: SIM102  (the outer test is made at compile time)
         if live == token_count:
             if FORM.tokens_along_k:
@@ -83,13 +83,14 @@ def tile_matmul(
             else:
                 a = unpacked
     for tile in range(tl.program_id(0), work.m_tiles * work.n_tiles, tl.num_programs(0)):
-        row, column = locate(tile, work, TILES)
+        task = locate(tile, work, FORM, TILES)
+        row, column = task.row, task.column
         place = Tile(row + tl.arange(0, TILES.m), column + tl.arange(0, TILES.n), column, work.m, work.n)
         per_row = BEFORE(args, place)
         acc = tl.zeros([TILES.m, TILES.n], tl.float32)
-        for step in range(work.k_steps):
-            a_block = _load(a, row, step * TILES.k, TILES.m, TILES.k, FORM.a_transposed, TILES.tma)
-            b_block = _load(b, step * TILES.k, column, TILES.k, TILES.n, FORM.b_transposed, TILES.tma)
+        for step in range(task.k_steps):
+            a_block = _load(a, task.a_row, task.a_k + step * TILES.k, TILES.m, TILES.k, FORM.a_transposed, TILES.tma)
+            b_block = _load(b, task.b_k + step * TILES.k, column, TILES.k, TILES.n, FORM.b_transposed, TILES.tma)
             acc = dot(a_block, b_block, acc, TILES.precision)
         result = AFTER(args, per_row, acc, place)
         if out is not None:

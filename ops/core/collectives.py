@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from ..checks import check_on_device
-from .types import Inputs, Options, ShardStats
+from .agreement import check_agreement, signature_of
+from .types import Inputs, Options
 
 
 def _all_gather(x: Tensor, group: Any) -> Tensor:
@@ -21,20 +22,28 @@ def _all_gather(x: Tensor, group: Any) -> Tensor:
 def gather_hidden(inputs: Inputs, options: Options) -> Inputs:
     if not options.sequence_parallel:
         return inputs
-    return inputs._replace(hidden=_all_gather(inputs.hidden.detach().to(options.dtype), options.group))
+    teacher_hidden = inputs.teacher_hidden
+    if teacher_hidden is not None and len(teacher_hidden) < inputs.token_count:
+        teacher_hidden = _all_gather(teacher_hidden.to(options.teacher_dtype), options.group)
+    hidden = _all_gather(inputs.hidden.detach().to(options.dtype), options.group)
+    return inputs._replace(hidden=hidden, teacher_hidden=teacher_hidden)
 
 
-def gather_shard_stats(own: ShardStats, inputs: Inputs, options: Options) -> ShardStats:
-    """Every rank's statistics, in one collective. Each field gains a leading dimension of ranks."""
-    group, shard_rows = options.group, inputs.shard_rows
-    if group is None:
-        return ShardStats(*(None if x is None else x[None] for x in own))
-    words = [x.view(torch.int32).flatten() for x in own if x is not None]
-    words.append(words[0].new_full((1,), shard_rows))
-    *pieces, sizes = _all_gather(torch.cat(words)[None], group).split([len(x) for x in words], dim=1)
-    message = "weight: the ranks hold different numbers of rows. Pad them to one size, and pass vocab_size"
-    check_on_device((sizes == shard_rows).all(), message)
-    return ShardStats(*(None if x is None else pieces.pop(0).view(x.dtype).unflatten(1, x.shape) for x in own))
+def gather_ranks(tree: Any, inputs: Inputs, options: Options) -> Any:
+    """Gives each 32-bit tensor in `tree` a leading dimension of ranks, in one collective.
+
+    The call's signature travels with them, so that ranks which disagree raise an error.
+    """
+    if options.group is None:
+        return tree_map_only(Tensor, lambda x: x[None], tree)
+    # The signature goes first, so that a rank whose tensors have another size cannot move rank 0's.
+    leaves, structure = tree_flatten((signature_of(inputs, options), tree))
+    words = [x.view(torch.int32).flatten() for x in leaves if x is not None]
+    pieces = iter(_all_gather(torch.cat(words)[None], options.group).split([len(x) for x in words], dim=1))
+    leaves = [None if x is None else next(pieces).view(x.dtype).unflatten(1, x.shape) for x in leaves]
+    signatures, gathered = tree_unflatten(leaves, structure)
+    check_agreement(signatures)
+    return gathered
 
 
 def reduces_hidden_grad(options: Options) -> bool:

@@ -3,61 +3,96 @@
 import torch
 from torch import Tensor
 
-from ...kernels.constants import MIN_EXPONENT
-from ...kernels.statistics import TokenStats
-from .types import Inputs, LogitGrad, Options, Outputs
+from ...kernels.constants import ABSENT, MIN_EXPONENT
+from ...kernels.statistics import KLs, Normalizers, TokenStats
+from .divergence import compare, gradient_term
+from .types import DIFFERENTIABLE, DivergenceGrad, Inputs, LogitGrad, Options, Outputs
 
 
 def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options) -> LogitGrad:
-    """dz = g·onehot(y) + p·(r − g − e·(log p + ent)) + μ / V.
+    """dz = g·onehot(y) + p·(r − g − e·(log p + ent)) + μ / V, plus the divergence's part.
 
     g, e, r and μ are the upstream gradients of logp, ent, log Z and the mean logit.
     At the label and at the picked ids the terms nearly cancel. Those entries are pinned: summed here, in fp32.
     """
-    stats, picked = TokenStats(*saved.stats[:, :, None]), saved.picked
-    dense_upstream = upstream.log_probs, upstream.entropy, upstream.log_sum
-    dense = any(x is not None for x in dense_upstream) or upstream.mean_logit is not None
-    zero = torch.zeros_like(stats.log_probs)
-    g, e, r = (zero if x is None else x[:, None] for x in dense_upstream)
+    stats, columns = TokenStats(*saved.stats), TokenStats(*saved.stats[:, :, None])
+    dense = any(getattr(upstream, name) is not None for name in DIFFERENTIABLE if name != "picked")
+    zero = torch.zeros_like(columns.log_probs)
+    g, e, r = (zero if x is None else x[:, None] for x in (upstream.log_probs, upstream.entropy, upstream.log_sum))
     labels, inv_temperature = inputs.labels[:, None], inputs.inv_temperature[:, None]
-    flat = r - e * stats.entropy
+    flat = r - e * columns.entropy
 
     # 1 − p through expm1, to keep its relative accuracy as p → 1.
-    log_p = stats.log_probs.clamp(min=MIN_EXPONENT)
+    log_p = columns.log_probs.clamp(min=MIN_EXPONENT)
     values = (log_p.exp() * (flat - e * log_p) - g * log_p.expm1()) * inv_temperature
-    ids, logits = labels, stats.label_logit
+    ids, logits = labels, columns.label_logit
     # A clipped loss gives a token that overflowed no gradient, but the trainer's overflow check must still see it.
     values += logits * 0
     has_grad = (g != 0) | (e != 0) | (r != 0) | values.isnan()
-    uniform = None
-    if upstream.mean_logit is not None:
-        uniform = upstream.mean_logit[:, None] * inv_temperature / options.vocab_size
-        values += uniform
-        has_grad |= uniform != 0
+
+    order = None
     if inputs.ids is not None and upstream.picked is not None:
-        log_p = ((picked - stats.maximum) * inv_temperature - stats.log_sum).clamp(MIN_EXPONENT, 0)
-        at_ids = log_p.exp() * (flat - g - e * log_p) * inv_temperature
-        values = torch.cat([values, at_ids if uniform is None else at_ids + uniform], 1)
+        log_p = ((saved.picked - columns.maximum) * inv_temperature - columns.log_sum).clamp(MIN_EXPONENT, 0)
+        values = torch.cat([values, log_p.exp() * (flat - g - e * log_p) * inv_temperature], 1)
         direct = torch.where(inputs.ids >= 0, upstream.picked, 0)
         has_grad |= (direct != 0).any(1, keepdim=True)
 
         ids, order = torch.cat([labels, inputs.ids], 1).sort(dim=1, stable=True)
-        logits = torch.cat([logits, picked], 1).gather(1, order)
+        logits = torch.cat([logits, saved.picked], 1).gather(1, order)
         values = values.gather(1, order) + _sum_runs(torch.cat([zero, direct], 1).gather(1, order), ids)
         ids = drop_repeats(ids)
+
+    uniform, band_share = None, saved.band_share
+    if upstream.mean_logit is not None:
+        uniform = upstream.mean_logit * inputs.inv_temperature / options.vocab_size
+        values += uniform[:, None]
+        has_grad |= uniform[:, None] != 0
+        if band_share is not None:  # this gradient is as large on the improbable rows as on any other
+            band_share = torch.where(uniform != 0, torch.inf, band_share)
+
+    divergence = None
+    if upstream.divergence is not None:
+        teacher = TokenStats(*saved.teacher_stats)
+        divergence = DivergenceGrad(upstream.divergence * inputs.inv_temperature, KLs(*saved.kls), teacher)
+        teacher_logits = teacher.label_logit[:, None]
+        if order is not None:
+            teacher_logits = torch.cat([teacher_logits, saved.teacher_picked], 1).gather(1, order)
+        x, y = logits.clamp(min=ABSENT), teacher_logits.clamp(min=ABSENT)
+        values += divergence_part(x, y, slice(None), stats, divergence, inputs, options)
+        has_grad |= upstream.divergence[:, None] != 0
+        divergence = divergence._replace(weight=divergence.weight * options.logit_scale)
+
     if options.softcap is not None:
         values = values * softcap_slope(logits, options.softcap)
-
-    factor = (-stats.log_sum).exp() * (inv_temperature * options.logit_scale)
+    factor = (-columns.log_sum).exp() * (inv_temperature * options.logit_scale)
     return LogitGrad(
         live=(has_grad & (labels != options.ignore_index))[:, 0],
-        stats=TokenStats(*saved.stats),
-        a=((flat - g + e * stats.log_sum) * factor)[:, 0] if dense else None,
+        stats=stats,
+        a=((flat - g + e * columns.log_sum) * factor)[:, 0] if dense else None,
         b=(-e * factor)[:, 0] if upstream.entropy is not None else None,
-        c=None if uniform is None else uniform[:, 0] * options.logit_scale,
+        c=None if uniform is None else uniform * options.logit_scale,
         pin_ids=ids,
         pin_values=values * options.logit_scale,
+        divergence=divergence,
+        band_share=band_share if dense else None,
     )
+
+
+def divergence_part(
+    x: Tensor,
+    y: Tensor,
+    tokens: Tensor | slice,
+    stats: TokenStats,
+    grad: DivergenceGrad,
+    inputs: Inputs,
+    options: Options,
+) -> Tensor:
+    """The divergence's part of the logit gradient, where the student's logits are x and the teacher's y."""
+    assert options.beta is not None
+    normalizers = Normalizers(stats.maximum, stats.log_sum, grad.teacher.maximum, grad.teacher.log_sum)
+    pair = compare(x, y, inputs.inv_temperature[tokens, None], Normalizers(*(n[tokens, None] for n in normalizers)))
+    term, weight = gradient_term(pair, grad.kls.student[tokens, None], options.beta), grad.weight[tokens, None]
+    return torch.where(weight == 0, 0, weight * term)  # an infinite divergence that the loss ignores adds nothing
 
 
 def softcap_slope(capped: Tensor, softcap: float) -> Tensor:

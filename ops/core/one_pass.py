@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ...kernels.constants import SLOT_MULTIPLE, ceil_div, round_up, runs
 from .autograd import eager_backward, needs_of
 from .backward import slabs
+from .chunks import cast_weights, one_pass_chunks
 from .collectives import gather_hidden
 from .driver import Driver, wanted_of
 from .forward import forward
 from .types import Inputs, Needs, Options, Outputs
 from .wiring import WiredWeight
-
-KEPT_BYTES = 1200 * 2**20  # of a chunk's logits
 
 # From a chunk's tokens, inputs and outputs to its loss, and that loss's gradient for each output.
 ChunkLoss = Callable[[slice, Inputs, Outputs], tuple[Tensor, Outputs]]
@@ -26,7 +24,9 @@ ChunkLoss = Callable[[slice, Inputs, Outputs], tuple[Tensor, Outputs]]
 def saves_a_matmul(inputs: Inputs, options: Options) -> bool:
     """Whether the call has a backward matmul to save, and the kept logits are precise enough to replace it."""
     # The kept exponents lose the logits far below the maximum, where the mean logit still needs the softcap's slope.
-    if options.fused and options.mean_logit and options.softcap is not None:
+    if options.fused and options.mean_logit and options.softcap is not None and options.beta is None:
+        return False
+    if options.skip_mass:  # on a trained model's tokens, a sparse backward costs less than two dense matmuls
         return False
     return any(needs_of(inputs)) and options.dense and inputs.weight is not None and inputs.token_count > 0
 
@@ -36,13 +36,6 @@ def one_pass_loss(inputs: Inputs, options: Options, wiring: WiredWeight, chunk_l
     return _OnePass.apply(
         inputs.hidden, inputs.weight, inputs.bias, needs_of(inputs), inputs, options, wiring, chunk_loss
     )
-
-
-def _chunks(inputs: Inputs, options: Options) -> list[slice]:
-    """Equal chunks whose logits fit KEPT_BYTES. They are the same on every rank."""
-    n, itemsize = inputs.token_count, options.dtype.itemsize if options.fused else 4
-    most = max(1, KEPT_BYTES // (inputs.shard_rows * itemsize * SLOT_MULTIPLE)) * SLOT_MULTIPLE
-    return runs(n, round_up(ceil_div(n, ceil_div(n, most)), SLOT_MULTIPLE))
 
 
 def _save_tree(ctx: Any, tree: Any) -> None:
@@ -77,21 +70,21 @@ class _OnePass(torch.autograd.Function):
         chunk_loss: ChunkLoss,
     ) -> Tensor:
         ctx.wanted, ctx.options, ctx.wiring = wanted_of(inputs, needs), options, wiring
-        inputs = gather_hidden(inputs, options)
-        if options.fused:  # under autocast, cast it once and not for every chunk
-            inputs = inputs._replace(weight=weight.to(options.dtype))
-        chunks = _chunks(inputs, options)
+        inputs = cast_weights(gather_hidden(inputs, options), options)
+        chunks = one_pass_chunks(inputs, options)
         deferred = chunks[-1] if needs.weight else None
         early_tokens = inputs.token_count if deferred is None else deferred.start
         driver = Driver(ctx.wanted._replace(hidden_shape=(early_tokens, hidden.shape[1])), options, wiring)
 
         loss, slab = inputs.inv_temperature.new_zeros(()), None
+        ctx.has_gradient = False
         for tokens in chunks:
             slab = kept = None  # frees them before the next chunk's are made
             chunk = inputs.chunk(tokens)
             outputs, kept = forward(chunk, options, keep=True)
             value, upstream = chunk_loss(tokens, chunk, outputs)
             loss += value
+            ctx.has_gradient |= any(x is not None for x in upstream)
             slab = next(slabs(upstream, outputs, chunk, options, kept), None)
             if slab is not None:
                 slab = slab._replace(tokens=tokens, closes_rows=tokens is deferred, is_last=tokens is deferred)
@@ -105,6 +98,11 @@ class _OnePass(torch.autograd.Function):
     @staticmethod
     @eager_backward
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.has_gradient:
+            raise RuntimeError(
+                "the loss that loss_fn returns does not require grad: it uses no differentiable field of its LogProbs. "
+                "sum_p_squared, top_log_probs and teacher_log_probs have no gradient; pass top_ids as score_ids for one"
+            )
         weight, sums, slab, any_scored = _saved_tree(ctx)
         scale = torch.where(any_scored, scale, 0)  # a mean over no tokens has a scale of inf
         driver = Driver(ctx.wanted, ctx.options, dataclasses.replace(ctx.wiring, weight=weight), sums, scale)

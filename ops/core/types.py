@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ...kernels.statistics import TokenStats
+from ...kernels.statistics import KLs, Normalizers, TokenStats
 
 
 class Inputs(NamedTuple):
@@ -21,6 +21,9 @@ class Inputs(NamedTuple):
     labels: Tensor  # [N] int64; ignore_index wherever a token is not scored
     inv_temperature: Tensor  # [N] fp32
     ids: Tensor | None  # [N, P] int64, the ids whose logits are picked; -1 for none
+    teacher_hidden: Tensor | None = None  # laid out like `hidden`, or whole
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
 
     @property
     def token_count(self) -> int:
@@ -36,6 +39,7 @@ class Inputs(NamedTuple):
             labels=self.labels[tokens],
             inv_temperature=self.inv_temperature[tokens],
             ids=None if self.ids is None else self.ids[tokens],
+            teacher_hidden=None if self.teacher_hidden is None else self.teacher_hidden[tokens],
         )
 
 
@@ -44,7 +48,7 @@ class Options(NamedTuple):
 
     fused: bool
     dtype: torch.dtype  # of the matmul operands
-    tf32: bool
+    tf32: bool  # for the operands that are fp32
     logit_dtype: torch.dtype | None
     logit_scale: float
     softcap: float | None
@@ -55,7 +59,11 @@ class Options(NamedTuple):
     logsumexp: bool
     mean_logit: bool
     top_k: int
-    skip_mass: float
+    skip_mass: float  # 0 if no backward pass can use it
+    beta: float | None  # the divergence, as the teacher's weight in the mixture; None without a teacher
+    teacher_dtype: torch.dtype
+    teacher_logit_scale: float
+    teacher_softcap: float | None
     vocab_size: int
     first_id: int  # the global id of this rank's first row
     real_rows: int  # how many of this rank's rows lie inside vocab_size
@@ -64,13 +72,36 @@ class Options(NamedTuple):
     group: Any  # a process group of two or more ranks, or None
 
 
+def teacher_call(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
+    """The same call with the teacher's head in the student's place.
+
+    It computes the same sums, needed or not, so that the same kernel runs and equal heads get equal bits.
+    """
+    assert inputs.teacher_hidden is not None
+    head = inputs._replace(hidden=inputs.teacher_hidden, weight=inputs.teacher_weight, bias=inputs.teacher_bias)
+    return head, options._replace(
+        dtype=options.teacher_dtype, logit_scale=options.teacher_logit_scale, softcap=options.teacher_softcap, top_k=0
+    )
+
+
 class ShardStats(NamedTuple):
     """What one rank's vocabulary rows say of each token. The entries of unscored tokens hold anything."""
 
-    sums: Tensor | None  # the stacked PartialSums, [fields, N]; None unless the call is dense
-    picked: Tensor | None  # [N, P] logits; 0 for the ids of other ranks
-    top_logits: Tensor | None  # [N, K], falling; -inf where the rank has no more rows
-    top_ids: Tensor | None  # [N, K] int32, global
+    sums: Any = None  # the stacked PartialSums, [fields, N]; None unless the call is dense
+    picked: Any = None  # [N, P] logits; 0 for the ids of other ranks
+    top_logits: Any = None  # [N, K], falling; -inf where the rank has no more rows
+    top_ids: Any = None  # [N, K] int32, global
+    band_mass: Any = None  # [bands, N]: each band's part of the sums' s. Other ranks do not need it.
+
+    def shared(self) -> "ShardStats":
+        return self._replace(band_mass=None)
+
+
+class KeptPair(NamedTuple):
+    """Both heads' logits for a chunk of tokens, in fp32, each in the form that the backend keeps."""
+
+    student: Any
+    teacher: Any
 
 
 class Outputs(NamedTuple):
@@ -87,13 +118,18 @@ class Outputs(NamedTuple):
     picked: Any = None  # [N, P] logits
     top_logits: Any = None  # [N, K]
     top_ids: Any = None  # [N, K] int32
+    band_share: Any = None  # [this rank's bands, N]: each band's share of 1 − p[label]; with a teacher, the greater
+    divergence: Any = None
+    kls: Any = None  # the stacked KLs, [fields, N]
+    teacher_stats: Any = None
+    teacher_picked: Any = None
 
     def only(self, names: tuple[str, ...]) -> "Outputs":
         return Outputs(**{name: getattr(self, name) for name in names})
 
 
-DIFFERENTIABLE = ("log_probs", "entropy", "log_sum", "mean_logit", "picked")
-SAVED_FOR_BACKWARD = ("stats", "picked")
+DIFFERENTIABLE = ("log_probs", "entropy", "log_sum", "mean_logit", "picked", "divergence")
+SAVED_FOR_BACKWARD = ("stats", "picked", "band_share", "kls", "teacher_stats", "teacher_picked")
 
 
 class Needs(NamedTuple):
@@ -110,10 +146,19 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
 
 
+class DivergenceGrad(NamedTuple):
+    """What the divergence's part of the logit gradient needs, besides both heads' logits. All are per token."""
+
+    weight: Tensor  # its upstream gradient, times the slope from W·h to z
+    kls: KLs
+    teacher: TokenStats
+
+
 class LogitGrad(NamedTuple):
     """The gradient of W·h + bias, as per-token coefficients.
 
-    With d = (x − M) / T it is exp(d)·(a + b·d) + c, times the softcap's slope, except at the pinned ids.
+    With d = (x − M) / T it is exp(d)·(a + b·d) + c plus the divergence's part, times the softcap's slope. At the
+    pinned ids it is given whole.
     """
 
     live: Tensor  # [N] bool: scored, and with some gradient. The other tokens' entries hold anything.
@@ -123,6 +168,8 @@ class LogitGrad(NamedTuple):
     c: Tensor | None  # [N]; None when the mean logit has none
     pin_ids: Tensor  # [N, 1 + P] global, no id twice for a token; -1 for none
     pin_values: Tensor  # [N, 1 + P]
+    divergence: DivergenceGrad | None  # None when it has no gradient
+    band_share: Tensor | None  # as in Outputs, and inf where nothing may be skipped
 
 
 class Destination(NamedTuple):
@@ -164,13 +211,19 @@ class Slab(NamedTuple):
 
 
 class Backend(Protocol):
-    """What the modules `fused` and `unfused` both offer. No call is without tokens, and no `slabs` without rows."""
+    """What the packages `fused` and `unfused` both offer. No call is without tokens, and no `slabs` without rows."""
 
     def shard_stats(self, inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, Any]:
         """This rank's statistics and, if `keep`, its logits in a form that spares `slabs` its matmul."""
 
     def token_stats(self, rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:
         """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
+
+    def kl_sums(self, kept: KeptPair, normalizers: Normalizers, inputs: Inputs, options: Options) -> KLs:
+        """The sums of the divergence's terms over this rank's rows."""
+
+    def band_tokens(self, inputs: Inputs, options: Options, grad: LogitGrad) -> Tensor | None:
+        """[bands, N] bool: the tokens for which `slabs` computes each band. None if it skips nothing."""
 
     def slabs(self, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Iterator[Slab]:
         """Slabs that cover all real rows, each valid until the next is made. With `kept` logits there is just one."""

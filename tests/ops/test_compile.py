@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from logitless import linear_logprobs, linear_token_loss
 from logitless.ops.arguments import parse
@@ -12,7 +13,17 @@ from logitless.ops.core.custom_ops import traced_forward
 from logitless.ops.core.types import SAVED_FOR_BACKWARD, Needs, Outputs
 from logitless.ops.core.wiring import WiredWeight
 from logitless.ops.logprobs import wired_logprobs
-from tests.support.cases import assert_grads, assert_same_bits, assert_values, make, rand, rand_ids, run
+from tests.support.cases import (
+    DEVICE,
+    assert_grads,
+    assert_same_bits,
+    assert_values,
+    make,
+    make_teacher,
+    rand,
+    rand_ids,
+    run,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +48,13 @@ def every_option(n):
     }
 
 
-@pytest.mark.parametrize("options", [lambda n: {"temperature": 0.7}, every_option], ids=["plain", "every option"])
+def sparse_with_teacher(n):
+    cold = -30.0 * (torch.arange(300, device=DEVICE) >= 256)
+    options = {"bias": cold, "mask": rand(n) > 0.1, "skip_mass": 0.01, "score_ids": rand_ids((n,), 2, 256)}
+    return options | {"teacher": make_teacher((n,), bias=cold, logit_scale=0.9), "divergence": 0.5}
+
+
+@pytest.mark.parametrize("options", [lambda n: {"temperature": 0.7}, every_option, sparse_with_teacher])
 def test_one_graph_serves_every_token_count(backend, options):
     counter = CompileCounterWithBackend("inductor" if torch.cuda.is_available() else "aot_eager")
     compiled = torch.compile(linear_logprobs, fullgraph=True, dynamic=True, backend=counter)
@@ -63,7 +80,7 @@ def test_inductor_with_autocast_and_a_frozen_weight():
     assert_grads(*grads, 1e-6)
 
 
-@pytest.mark.parametrize("options", [lambda n: {}, every_option], ids=["plain", "every option"])
+@pytest.mark.parametrize("options", [lambda n: {}, every_option, sparse_with_teacher])
 def test_opcheck(backend, options):
     hidden, weight, labels = make((3,))
     keywords = linear_logprobs.__kwdefaults__ | {"backend": backend} | options(3)
@@ -72,7 +89,9 @@ def test_opcheck(backend, options):
     results = torch.library.opcheck(torch.ops.logitless.score, arguments)
     with torch.no_grad():
         saved = traced_forward(call.inputs, call.options).only(SAVED_FOR_BACKWARD)
-    upstream = Outputs(log_probs=rand(3), entropy=rand(3), picked=saved.picked)
+    upstream = Outputs(
+        log_probs=rand(3), entropy=rand(3), picked=saved.picked, divergence=rand(3) if call.options.beta else None
+    )
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
     backward = (*upstream, *saved, *Needs(hidden=True, weight=True, bias=False), *arguments)
     results |= torch.library.opcheck(torch.ops.logitless.score_backward, backward)
@@ -141,6 +160,17 @@ def test_export_records_the_op_and_refuses_the_one_pass_loss(backend):
         torch.export.export(Loss(), make())
 
 
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_make_fx_records_the_op_and_refuses_the_one_pass_loss(backend, mode):
+    def step(hidden, weight, labels):
+        out, grads = run(linear_logprobs, hidden, weight, labels, lambda out: out.log_probs.sum(), backend=backend)
+        return out.log_probs, *grads
+
+    assert_same_bits(make_fx(step, tracing_mode=mode)(*make((3,)))(*make((3,), seed=1)), step(*make((3,), seed=1)))
+    with pytest.raises(RuntimeError, match="make_fx and torch.export cannot record"):
+        make_fx(lambda *args: one_pass(*args, backend=backend)[0], tracing_mode=mode)(*make((3,)))
+
+
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
 def test_compiled_autograd_over_an_eager_forward(function):
     def grads(context):
@@ -157,13 +187,20 @@ def test_compiled_autograd_over_an_eager_forward(function):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
-@pytest.mark.parametrize("options", [lambda n: {"mask": rand(n) >= 0}, every_option], ids=["plain", "every option"])
+@pytest.mark.parametrize("options", [lambda n: {"mask": rand(n) >= 0}, every_option, sparse_with_teacher])
 def test_cuda_graph_replays_with_another_mask(function, options):
     args, options = make((300,), dtype=torch.bfloat16), options(300)
     upstream = rand(300)
 
     def step():
-        return run(function, *args, lambda out: ((out.log_probs + out.entropy) * upstream).sum(), **options)
+        return run(
+            function,
+            *args,
+            lambda out: (
+                (out.log_probs + (out.entropy if out.divergence is None else out.divergence)) * upstream
+            ).sum(),
+            **options,
+        )
 
     step()
     graph = torch.cuda.CUDAGraph()

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
-from logitless import linear_logprobs
+from logitless import linear_logprobs, linear_token_loss
 from logitless.ops.backends import choice
 from tests.support.cases import DEVICE, ints, make, rand
 
@@ -153,3 +155,29 @@ def test_a_forward_mode_tangent_is_refused(backend, name):
         arguments[name] = forward_ad.make_dual(arguments[name], torch.ones_like(arguments[name]))
         with pytest.raises(ValueError, match=f"{name} has a forward-mode tangent"):
             linear_logprobs(**arguments, backend=backend)
+
+
+def test_transforms_that_hide_the_tensors_are_named(backend):
+    hidden, weight, labels = make((2, 2))
+
+    def total(hidden, labels=labels):
+        return linear_logprobs(hidden, weight, labels, backend=backend).log_probs.sum()
+
+    with pytest.raises(RuntimeError, match="torch.func or vmap"):
+        torch.vmap(total)(hidden, labels)
+    with pytest.raises(RuntimeError, match="torch.func or vmap"):
+        torch.func.grad(total)(hidden)
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="torch.jit.trace cannot record"):
+        warnings.simplefilter("ignore")  # torch's own, that it is deprecated
+        torch.jit.trace(total, hidden)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, pytest.raises(TypeError, match="fake tensor"):
+        total(mode.from_tensor(hidden))
+
+
+@pytest.mark.parametrize("loss_fn", [lambda out: -out.top_log_probs[:, 0], lambda out: out.log_probs.detach()])
+def test_a_token_loss_without_gradient_is_an_error(backend, loss_fn):
+    hidden, weight, labels = make((3,))
+    loss, _ = linear_token_loss(hidden.requires_grad_(), weight, labels, loss_fn, top_k=2, backend=backend)
+    with pytest.raises(RuntimeError, match="uses no differentiable field"):
+        loss.backward()
+    assert hidden.grad is None

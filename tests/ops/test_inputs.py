@@ -111,3 +111,22 @@ def test_side_stream(backend):
         got = run(linear_logprobs, *(x.clone() for x in args), backend=backend)
     stream.synchronize()
     assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("name", ["hidden", "weight", "labels", "bias"])
+def test_a_lazy_view_reads_as_its_values(backend, name):
+    call = dict(zip(["hidden", "weight", "labels"], make((3,)), strict=True)) | {"bias": rand(300), "backend": backend}
+    assert_same_bits(run(linear_logprobs, **call | {name: torch._neg_view(-call[name])}), run(linear_logprobs, **call))
+    zeros = torch._efficientzerotensor(call[name].shape, dtype=call[name].dtype, device=DEVICE)
+    assert_same_bits(linear_logprobs(**call | {name: zeros}), linear_logprobs(**call | {name: 0 * call[name]}))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "value"), [("temperature", 0.5), ("mask", True)])
+def test_a_host_value_is_read_during_the_call(name, value):
+    args, pinned = make(), torch.tensor(value).pin_memory()
+    want = linear_logprobs(*args, **{name: pinned.to(DEVICE)})
+    torch.cuda._sleep(10**9)
+    got = linear_logprobs(*args, **{name: pinned})
+    pinned.zero_()
+    assert_same_bits(got, want)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from logitless import linear_logprobs, linear_token_loss
+from logitless import Teacher, linear_logprobs, linear_token_loss
+from logitless.ops.logprobs import share_of_work
 from tests.support.cases import DEVICE, assert_grads, assert_values, rand, relative_error, run
 from tests.support.oracle import oracle
 from tests.support.real_activations import real_activations
@@ -41,3 +42,46 @@ def test_accuracy(case, backend, passes, tolerance):
     print("log-prob {:.2e}, entropy {:.2e}, dH {:.2e}, dW {:.2e}".format(*errors))
     assert_values(out, want, 2e-4)
     assert_grads(grads, want_grads, tolerance)
+
+
+@pytest.fixture(scope="module")
+def whole_vocabulary():
+    """The interpreter gets too slow at this width, so on a CPU only the unfused backend runs, on the last tokens."""
+    saved = {name: real_activations()[name].to(DEVICE) for name in ("hidden", "weight", "labels", "mask")}
+    tokens = slice(-256 if DEVICE.type == "cpu" else None, None)
+    return (saved["hidden"][tokens], saved["weight"], saved["labels"][tokens]), saved["mask"][tokens]
+
+
+@pytest.mark.parametrize(("skip_mass", "tolerances"), [(0.01, (1e-2, 5e-3)), (0.001, (4e-3, 4e-3))])
+def test_skip_mass(whole_vocabulary, skip_mass, tolerances):
+    args, mask = whole_vocabulary
+    options = {"mask": mask, "backend": "unfused" if DEVICE.type == "cpu" else "fused", "skip_mass": skip_mass}
+
+    def loss(out):
+        return (out.log_probs * (rand(len(mask)) * 2 - 1)).sum()
+
+    _, grads = run(linear_logprobs, *args, loss, **options)
+    _, want = run(oracle, *args, loss, mask=mask)
+    errors, work = [relative_error(a, b) for a, b in zip(grads, want, strict=True)], share_of_work(*args, **options)
+    print("dH {:.2e}, dW {:.2e}, work {:.2f}".format(*errors, work))
+    assert all(error <= tolerance for error, tolerance in zip(errors, tolerances, strict=True)) and work < 0.8
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.5])
+def test_a_teacher_at_a_mean_kl_near_1e_4(case, backend, divergence):
+    (hidden, weight, labels), options, _, _ = case
+    teacher = Teacher(hidden, weight, bias=0.05 * rand(len(weight)))
+    options = options | {"teacher": teacher, "divergence": divergence}
+    out, grads = run(
+        linear_logprobs, hidden, weight, labels, lambda out: out.divergence.sum(), backend=backend, **options
+    )
+    want, want_grads = run(oracle, hidden, weight, labels, lambda out: out.divergence.sum(), **options)
+    errors = [
+        relative_error(a, b) for a, b in zip((out.divergence, *grads), (want.divergence, *want_grads), strict=True)
+    ]
+    print(
+        "mean {:.1e}; relative errors: divergence {:.2e}, dH {:.2e}, dW {:.2e}".format(want.divergence.mean(), *errors)
+    )
+    assert want.divergence.mean() < 2e-4
+    assert_values(out, want, 2e-4)
+    assert_grads(grads, want_grads, 4e-3)

@@ -5,7 +5,8 @@ import time
 import pytest
 import torch
 
-from logitless import linear_logprobs, linear_token_loss
+from logitless import Teacher, linear_logprobs, linear_token_loss
+from logitless.ops.logprobs import share_of_work
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
 from tests.support.oracle import oracle
 
@@ -74,7 +75,7 @@ def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, monke
     if arch == 100 and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("these tiles need TMA and 227 KiB of shared memory")
     monkeypatch.setattr(
-        "logitless.ops.backends.fused.tiles_for", lambda _, *args: tiles_for(Target("cuda", arch, 0), *args)
+        "logitless.ops.backends.fused.head.tiles_for", lambda _, *args: tiles_for(Target("cuda", arch, 0), *args)
     )
     args, options = make(700, 576, 3008), {"temperature": rand(700) + 0.7, "mask": rand(700, seed=2) > 0.1}
     out, grads = run(function, *args, total_loss, **options)
@@ -158,6 +159,75 @@ def test_memory_is_bounded(n):
     assert extra_memory(lambda: run(linear_logprobs, *args, total_loss)) <= 320 * MIB + 6 * n * h
     assert extra_memory(lambda: run(one_pass, *args)) <= 1280 * MIB + 6 * n * h + 4 * v * h
     assert extra_memory(lambda: run(linear_logprobs, *args, total_loss, backend="unfused")) <= 320 * MIB + 6 * n * h
+
+
+def test_the_fallbacks_forward_is_bounded_at_a_large_hidden_size():
+    n, h = 1024, 7168
+    args = make(n, h, 16160)
+    assert extra_memory(lambda: linear_logprobs(*args, backend="unfused")) <= 64 * MIB + 2 * n * h
+
+
+def peaked(n, h, v):
+    """As in a trained model, most of the probability and of the labels is on low ids."""
+    hidden, weight, _ = make(n, h, v)
+    bias = -2.5 * torch.arange(1, v + 1, device="cuda").log()
+    sampled = [(x.float() @ weight.float().T + bias).softmax(1).multinomial(1)[:, 0] for x in hidden.split(512)]
+    return hidden, weight, torch.where(rand(n) < 0.9, torch.cat(sampled), (rand(n, seed=2) * v).long()), bias
+
+
+@pytest.mark.parametrize(("n", "h", "v"), [(16384, 1024, 151936), (4500, 4096, 100352), (300, 2880, 50257)])
+def test_the_sparse_backward_at_real_shapes(n, h, v):
+    """It is close to the exact one, repeatable, free of host syncs, and within the same memory."""
+    *args, bias = peaked(n, h, v)
+    options = {"bias": bias, "mask": rand(n, seed=3) > 0.1}
+    exact = run(linear_logprobs, *args, total_loss, **options)
+    options["skip_mass"] = 1e-3
+    assert share_of_work(*args, **options) < 0.6
+    out, grads = run(linear_logprobs, *args, total_loss, **options)
+    assert_same_bits(out, exact[0])
+    assert_grads(grads, [x.double() for x in exact[1]], 4e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        repeats = [run(linear_logprobs, *args, total_loss, **options)[1] for _ in range(10)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(repeats, [grads] * 10)
+    assert extra_memory(lambda: run(linear_logprobs, *args, total_loss, **options)) <= 320 * MIB + 6 * n * h
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.5])
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_teacher_at_real_shapes(passes, divergence):
+    hidden, weight, labels = make(1300, 1024, 151936)
+    options = {"teacher": Teacher(*make(1300, 2048, 152064)[:2]), "vocab_size": 151900, "divergence": divergence}
+    args = hidden, weight, labels % 151900
+    function = linear_logprobs if passes == 2 else lambda *a, **k: linear_token_loss(*a, lambda x: x.divergence, **k)
+    want, want_grads = run(oracle, *args, lambda out: out.divergence.sum(), **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out, grads = run(function, *args, lambda out: out.divergence.sum(), **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_values(out, want)
+    assert_grads(grads, want_grads, 4e-3)
+
+
+@pytest.mark.parametrize("option", ["skip_mass", "teacher"])
+def test_no_compilation_as_the_tokens_vary(option, monkeypatch):
+    import triton
+
+    hidden, weight, labels, bias = peaked(1100, 256, 4096)
+
+    def step(n):
+        options = {"skip_mass": 0.01} if option == "skip_mass" else {"teacher": Teacher(-hidden[:n], weight)}
+        run(linear_logprobs, hidden[:n], weight, labels[:n], bias=bias, **options)
+
+    step(200)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    for n in (1, 2, 16, 127, 128, 129, 257, 384, 1024, 1099):
+        step(n)
+    assert not compiled
 
 
 @pytest.mark.large

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from logitless import linear_logprobs, linear_token_loss
-from logitless.ops.backends import unfused
-from tests.support.cases import DEVICE, make, rand, rand_ids
+from logitless.ops.backends.unfused import blocks
+from tests.support.cases import DEVICE, make, make_teacher, rand, rand_ids
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="counts inside the interpreter; the benchmarks time it")
 
@@ -18,14 +18,14 @@ def matmuls(backend, monkeypatch):
     """Runs a function of (hidden, weight, labels, **options), and returns its cost in full matmuls."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    work, dot, matmul = [], InterpreterBuilder.create_dot, unfused._matmul
+    work, dot, matmul = [], InterpreterBuilder.create_dot, blocks.matmul
 
     def counted_dot(self, a, b, *rest):
         work.append(a.data.size * b.data.shape[1])
         return dot(self, a, b, *rest)
 
     monkeypatch.setattr(InterpreterBuilder, "create_dot", counted_dot)
-    monkeypatch.setattr(unfused, "_matmul", lambda a, b: (work.append(a.numel() * b.shape[1]), matmul(a, b))[1])
+    monkeypatch.setattr(blocks, "matmul", lambda a, b: (work.append(a.numel() * b.shape[1]), matmul(a, b))[1])
 
     def count(function, frozen=False, **options):
         hidden, weight, labels = make((N,), H, V)
@@ -60,3 +60,23 @@ def test_support_without_entropy_has_no_vocabulary_matmul(matmuls):
     """The picks of the one scored token cost a 256th of a matmul in padding."""
     options = {"support_ids": rand_ids((N,), 4, V), "entropy": False, "mask": torch.arange(N) == 0}
     assert matmuls(two_passes, **options) < 0.02
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", 0.5])
+def test_a_teacher_adds_one_matmul_to_each_pass(matmuls, divergence):
+    options = {"teacher": make_teacher((N,), H, V), "divergence": divergence}
+    assert matmuls(lambda *a, **k: linear_logprobs(*a, **k).divergence.sum().backward(), **options) == 6
+    assert matmuls(lambda *a, **k: linear_token_loss(*a, lambda x: x.divergence, **k)[0].backward(), **options) == 4
+    assert matmuls(two_passes, **options) == 5  # the loss does not use the divergence
+    assert matmuls(two_passes, mask=HALF, **options) == 2.5
+
+
+def test_skipped_bands_cost_nothing(matmuls, monkeypatch):
+    """The vocabulary is four bands. Only the first is warm, and it holds the labels."""
+    monkeypatch.setattr(blocks, "BLOCK_ROWS", V)
+
+    def step(hidden, weight, labels, **options):
+        cold = -40.0 * (torch.arange(4 * V) >= V)
+        two_passes(hidden, weight.repeat(4, 1), labels, bias=cold, skip_mass=0.01, **options)
+
+    assert matmuls(step) == 4 + 3

@@ -7,7 +7,8 @@ from tests.support.oracle import oracle
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FIELDS = ["log_probs", "entropy", "sum_p_squared", "scores", "top_ids", "top_log_probs", "logsumexp", "mean_logit"]
-DIFFERENTIABLE = ["log_probs", "entropy", "scores", "logsumexp", "mean_logit"]
+FIELDS += ["divergence", "teacher_log_probs"]
+DIFFERENTIABLE = ["log_probs", "entropy", "scores", "logsumexp", "mean_logit", "divergence"]
 
 VALUE_TOLERANCE = 2e-4
 # In relative norm. A bf16 gradient is rounded twice, once as dz and once as the result, by up to 2⁻⁸ each.
@@ -22,6 +23,12 @@ def make(shape=(37,), h=48, v=300, dtype=torch.float32, seed=0):
     weight = torch.randn(v, h, generator=generator) * 3 / h**0.5
     labels = torch.randint(v, shape, generator=generator)
     return hidden.to(DEVICE, dtype), weight.to(DEVICE, dtype), labels.to(DEVICE)
+
+
+def make_teacher(shape=(37,), h=32, v=300, dtype=torch.float32, **transform):
+    """A head that is unrelated to `make`'s, and narrower."""
+    hidden, weight, _ = make(shape, h, v, dtype, seed=5)
+    return logitless.Teacher(hidden, weight, **transform)
 
 
 def rand(*shape, seed=1):

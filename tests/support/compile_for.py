@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 import logitless
 from logitless.kernels.matmul import launch, tiles
-from logitless.ops.backends import fused
+from logitless.ops.backends.fused import backward, forward, head
 
 INSTRUCTIONS = ["wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "cp.async.bulk.tensor", "cp.async.cg"]
 
@@ -46,6 +46,14 @@ def calls(n=200):
     out = logitless.linear_logprobs(*wide, labels, entropy=False, support_ids=ids, logit_dtype=torch.bfloat16)
     out.log_probs.sum().backward()
 
+    logitless.linear_logprobs(*head(torch.bfloat16), labels, skip_mass=0.01).log_probs.sum().backward()
+    teacher = logitless.Teacher(*(x.detach() for x in head(torch.bfloat16)))
+    out = logitless.linear_logprobs(*head(torch.bfloat16), labels, teacher=teacher, skip_mass=0.01, mean_logit=True)
+    (out.divergence + out.mean_logit).sum().backward()
+    for divergence in "forward_kl", 0.5:
+        options = {"teacher": teacher, "divergence": divergence, "mean_logit": True}
+        logitless.linear_token_loss(*head(torch.bfloat16), labels, lambda x: x.divergence, **options)
+
 
 def compile_all(backend, arch, calls, **tile_changes):
     """Every distinct kernel that `calls` launches."""
@@ -68,9 +76,10 @@ def compile_all(backend, arch, calls, **tile_changes):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(tiles, "unsupported_reason", lambda device: None),
         mock.patch.object(launch, "target_of", lambda device: target),
-        mock.patch.multiple(fused, target_of=lambda device: target, tiles_for=tiles_for),
+        mock.patch.object(backward, "target_of", lambda device: target),
+        mock.patch.multiple(head, target_of=lambda device: target, tiles_for=tiles_for),
         # No kernel runs, so nothing may be read from what one would have written.
-        mock.patch.object(fused, "check_on_device"),
+        mock.patch.object(forward, "check_on_device"),
         mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros),
     ):
         calls()

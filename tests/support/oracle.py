@@ -1,8 +1,23 @@
 """The definition in fp64, on full logits, differentiated by autograd. It shares no code with the library."""
 
+import math
 from types import SimpleNamespace
 
 import torch
+
+
+def _kl(log_a, log_b):
+    """KL(a‖b), in which a row that a bans counts as 0."""
+    absent = log_a == -torch.inf
+    return (log_a.exp() * (log_a.masked_fill(absent, 0) - log_b.masked_fill(absent, 0))).sum(-1)
+
+
+def _divergence(log_p, log_q, beta):
+    if beta in (0, 1):
+        return _kl(log_p, log_q) if beta else _kl(log_q, log_p)
+    # The floor keeps the gradient finite at a row that both heads ban.
+    log_m = torch.logaddexp(log_q.clamp(min=-1e300) + math.log(beta), log_p.clamp(min=-1e300) + math.log1p(-beta))
+    return beta * _kl(log_q, log_m) + (1 - beta) * _kl(log_p, log_m)
 
 
 def oracle(
@@ -25,6 +40,8 @@ def oracle(
     logit_dtype=None,
     logsumexp=False,
     mean_logit=False,
+    teacher=None,
+    divergence="reverse_kl",
 ):
     """Takes linear_logprobs's arguments for one device, and returns its fields."""
     scored = labels != ignore_index
@@ -35,14 +52,16 @@ def oracle(
     temperature = torch.where(scored, temperature.clamp(min=1e-8), 1)
     labels = torch.where(scored, labels, 0).long()[..., None]
 
-    x = torch.where(scored[..., None], hidden.double(), 0) @ weight[:vocab_size].double().T
-    if bias is not None:
-        x = x + bias[:vocab_size].double()
-    if logit_dtype is not None:
-        x = x + (x.to(logit_dtype).double() - x).detach()
-    x = x * logit_scale
-    if softcap is not None:
-        x = softcap * torch.tanh(x / softcap)
+    def logits(hidden, weight, bias, logit_scale, softcap):
+        x = torch.where(scored[..., None], hidden.double(), 0) @ weight[:vocab_size].double().T
+        if bias is not None:
+            x = x + bias[:vocab_size].double()
+        if logit_dtype is not None:
+            x = x + (x.to(logit_dtype).double() - x).detach()
+        x = x * logit_scale
+        return x if softcap is None else softcap * torch.tanh(x / softcap)
+
+    x = logits(hidden, weight, bias, logit_scale, softcap)
     z = x / temperature[..., None]
     log_p = torch.log_softmax(z, -1)
     p = log_p.exp()
@@ -53,6 +72,11 @@ def oracle(
         out["entropy"] = -(p * log_p.masked_fill(p == 0, 0)).sum(-1)
     if sum_p_squared:
         out["sum_p_squared"] = p.square().sum(-1).detach()
+    out |= {"divergence": None, "teacher_log_probs": None}
+    if teacher is not None:
+        log_q = torch.log_softmax(logits(**vars(teacher)) / temperature[..., None], -1)
+        out["teacher_log_probs"] = log_q.gather(-1, labels)[..., 0]
+        out["divergence"] = _divergence(log_p, log_q, {"forward_kl": 0, "reverse_kl": 1}.get(divergence, divergence))
     if logsumexp:
         out["logsumexp"] = z.logsumexp(-1)
     if mean_logit:

@@ -7,15 +7,20 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 
 import torch
 
-from logitless import linear_logprobs, linear_token_loss
+from logitless import Teacher, linear_logprobs, linear_token_loss
 from logitless.kernels.forward import scan
-from logitless.ops.backends import fused
-from logitless.ops.core import one_pass as chunking
+from logitless.ops.backends.fused import backward
+from logitless.ops.core import chunks
 from tests.support.cases import make, rand, rand_ids, run
 
 
+def loss(out):
+    """Some tokens have no gradient, and drop out of the slab."""
+    return (out.log_probs if out.divergence is None else out.log_probs - out.divergence).clamp(min=-8)
+
+
 def one_pass(*args, **options):
-    return linear_token_loss(*args, lambda out: out.log_probs.clamp(min=-8), **options)  # some rows drop out
+    return linear_token_loss(*args, loss, **options)
 
 
 def calls(n, h, v, dtype):
@@ -26,12 +31,21 @@ def calls(n, h, v, dtype):
     yield linear_logprobs, head, {"mask": torch.zeros_like(mask)}
     yield linear_logprobs, head, {"mask": mask, "support_ids": ids, "entropy": False}
     yield one_pass, head, {"mask": mask, "bias": rand(v), "top_k": 3, "score_ids": ids}
+    cold = torch.where(torch.arange(v) < 256, 0.0, -9.0).to(mask.device)
+    teacher = Teacher(*make((n,), h + 5, v, dtype, seed=1)[:2], bias=cold)
+    sparse_head = *head[:2], torch.where(rand(n, seed=3) > 0.1, head[2] % 256, head[2])
+    yield linear_logprobs, sparse_head, {"mask": mask, "bias": cold, "skip_mass": 0.01}
+    yield linear_logprobs, sparse_head, {"mask": mask, "bias": cold, "skip_mass": 0.01, "teacher": teacher}
+    yield linear_logprobs, head, {"teacher": teacher, "divergence": 0.5, "mean_logit": True}
+    yield one_pass, head, {"mask": mask, "teacher": teacher}
 
 
 if __name__ == "__main__":
-    fused.SLAB_BYTES = chunking.KEPT_BYTES = scan.SCRATCH_BYTES = scan.TOP_K_BYTES = 0  # several of everything
+    # Several of everything, with just enough room for a band in a slab.
+    chunks.KEPT_BYTES = chunks.TEACHER_BYTES = scan.SCRATCH_BYTES = scan.TOP_K_BYTES = 0
     for shape in (131, 267, 541, torch.bfloat16), (1, 80, 257, torch.bfloat16), (67, 37, 133, torch.float32):
         for function, head, options in calls(*shape):
+            backward.SLAB_BYTES = 2**20 if "skip_mass" in options else 0
             _, grads = run(function, *head, backend="fused", **options)
             assert all(grad.isfinite().all() for grad in grads)
         print(*shape, "done", flush=True)

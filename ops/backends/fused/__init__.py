@@ -1,0 +1,10 @@
+"""The Triton backend: lays the op's tensors out for the kernels.
+
+`backward` sizes the slabs and fills them, in the `layouts` of the exact and the sparse backward. `values` multiplies
+them out.
+"""
+
+from .backward import band_tokens, slabs
+from .forward import kl_sums, shard_stats, token_stats
+
+__all__ = ["band_tokens", "kl_sums", "shard_stats", "slabs", "token_stats"]

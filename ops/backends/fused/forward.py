@@ -1,0 +1,68 @@
+"""The forward pass of the Triton backend."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ....kernels.forward import kl_sums as kl_kernel
+from ....kernels.forward.merge import merge_ranks
+from ....kernels.forward.pick import pick
+from ....kernels.forward.scan import scan
+from ....kernels.forward.top_k import Top
+from ....kernels.packing import labels_are_valid
+from ....kernels.statistics import KLs, Normalizers
+from ...checks import BAD_LABEL, check_on_device
+from ...core.bands import band_rows_of
+from ...core.shard_stats import sums_of_nothing
+from ...core.types import Inputs, KeptPair, Options, ShardStats
+from .head import head_of, on_device_of, slots_for
+
+
+def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, Any]:
+    new = inputs.inv_temperature.new_empty
+    stats, top, kept = ShardStats(), None, None
+    with on_device_of(inputs.hidden):
+        hidden, weight, transform, tiles = head_of(inputs, options)
+        if options.top_k:
+            shape = (inputs.token_count, options.top_k)
+            top = Top(new(shape).fill_(-torch.inf), new(shape, dtype=torch.int32).zero_())
+        if options.dense:
+            slots = slots_for(inputs.labels, inputs, options)
+            check_on_device(labels_are_valid(slots), BAD_LABEL)
+            if options.real_rows:
+                form: Literal["exponents", "logits"] = "exponents" if options.beta is None else "logits"
+                scanned = scan(
+                    hidden,
+                    weight,
+                    slots,
+                    transform,
+                    tiles,
+                    entropy=options.entropy,
+                    sum_p_squared=options.sum_p_squared,
+                    mean_logit=options.mean_logit,
+                    top=top,
+                    band_rows=band_rows_of(options) if options.skip_mass else None,
+                    keep=form if keep else None,
+                )
+                stats, kept = ShardStats(sums=scanned.sums, band_mass=scanned.band_mass), scanned.kept
+            else:
+                stats = ShardStats(sums=sums_of_nothing(inputs.inv_temperature))
+        if inputs.ids is not None:
+            stats = stats._replace(picked=pick(hidden, weight, inputs.ids, options.first_id, transform, tiles))
+    if top is not None:
+        stats = stats._replace(top_logits=top.logits, top_ids=top.columns + options.first_id)
+    return stats, kept
+
+
+def token_stats(rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:
+    with on_device_of(rank_sums):
+        return merge_ranks(rank_sums, inputs.labels, inputs.inv_temperature, options.ignore_index, options.vocab_size)
+
+
+def kl_sums(kept: KeptPair, normalizers: Normalizers, inputs: Inputs, options: Options) -> KLs:
+    assert options.beta is not None
+    with on_device_of(inputs.hidden):
+        return kl_kernel.kl_sums(
+            kept.student.logits, kept.teacher.logits, kept.student.slots, normalizers, options.beta
+        )

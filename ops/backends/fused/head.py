@@ -1,0 +1,55 @@
+"""An output layer in the form that the kernels take."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....kernels.matmul.tiles import Tiles, target_of, tiles_for
+from ....kernels.operands import aligned, as_operand
+from ....kernels.packing import Slots, assign_slots
+from ....kernels.transform import Transform, compensation_for
+from ...core.types import Inputs, Options
+
+
+def on_device_of(x: Tensor) -> Any:
+    """Triton launches on the current device, and needs a CUDA context, which a new thread may not have yet."""
+    if not x.is_cuda:
+        return contextlib.nullcontext()
+    if torch.cuda.current_device() != x.device.index:
+        return torch.cuda.device(x.device)
+    torch.cuda.set_device(x.device)
+    return contextlib.nullcontext()
+
+
+class Head(NamedTuple):
+    """All that a kernel needs in order to make logits."""
+
+    hidden: Tensor
+    weight: Tensor
+    transform: Transform
+    tiles: Tiles
+
+    def rows(self, vocab_rows: slice) -> "Head":
+        bias = None if self.transform.bias is None else self.transform.bias[vocab_rows]
+        return self._replace(weight=self.weight[vocab_rows], transform=self.transform._replace(bias=bias))
+
+
+def head_of(inputs: Inputs, options: Options) -> Head:
+    assert inputs.weight is not None
+    hidden = as_operand(inputs.hidden.detach(), options.dtype)
+    weight = as_operand(inputs.weight.detach()[: options.real_rows], options.dtype)
+    tiles = tiles_for(target_of(hidden.device), options.dtype, options.tf32)
+    transform = Transform(
+        compensation=compensation_for(tiles, hidden.shape[1]),
+        bias=None if inputs.bias is None else aligned(inputs.bias.detach().float()),
+        round_like=None if options.logit_dtype is None else hidden.new_empty(1, dtype=options.logit_dtype),
+        scale=None if options.logit_scale == 1 else options.logit_scale,
+        softcap=options.softcap,
+    )
+    return Head(hidden, weight, transform, tiles)
+
+
+def slots_for(labels: Tensor, inputs: Inputs, options: Options) -> Slots:
+    return assign_slots(labels, inputs.inv_temperature, options.ignore_index, options.first_id, options.vocab_size)

@@ -1,0 +1,6 @@
+"""The plain-PyTorch backend: the kernels' twin, for any device. It works on one block of logits at a time."""
+
+from .backward import band_tokens, slabs
+from .forward import kl_sums, shard_stats, token_stats
+
+__all__ = ["band_tokens", "kl_sums", "shard_stats", "slabs", "token_stats"]

@@ -1,0 +1,72 @@
+"""Checks that the ranks of a vocab-parallel group make the same call. Otherwise they would merge unrelated sums."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..checks import check_on_device
+from .types import Inputs, Options
+
+_MAY_DIFFER = {"fused": False, "tf32": False, "first_id": 0, "real_rows": 0, "group": None}
+_SAMPLED_TOKENS, _SAMPLED_COLUMNS = 64, 4
+# Hidden states may differ by rounding. Unrelated ones differ by 1.4 times their norm.
+_HIDDEN_TOLERANCE = 0.25
+
+_DISAGREE = (
+    "group: the ranks disagree about this call. All must pass the same hidden states, labels, mask, temperature, ids "
+    "and options, and differ only in their rows of weight and bias. Is group the vocab-parallel group?"
+)
+_UNEQUAL_SHARDS = "weight: the ranks hold different numbers of rows. Pad them to one size, and pass vocab_size"
+
+
+class Signature(NamedTuple):
+    """A digest of all that must be the same on every rank."""
+
+    call: Tensor  # [1] int32: the options and shapes, but for the size of the vocabulary
+    shard_rows: Tensor  # [1] int32
+    tokens: Tensor  # [2] int32: a checksum of the per-token arguments, and of that size
+    hidden: Tensor | None  # a few entries of the hidden states, in fp32
+
+
+def signature_of(inputs: Inputs, options: Options) -> Signature:
+    """Computed on the device, in a few small kernels."""
+    labels, ids = inputs.labels, inputs.ids
+    scored = labels != options.ignore_index
+    # Logits that were given as `hidden` are this rank's own.
+    states = [x for x in (None if inputs.weight is None else inputs.hidden, inputs.teacher_hidden) if x is not None]
+    shared: dict[str, Any] = _MAY_DIFFER | {"vocab_size": 0}
+    sizes = [[int(size) for size in x.shape] for x in (labels, ids, *states) if x is not None]
+    call = zlib.crc32(repr((options._replace(**shared), sizes, inputs.bias is None)).encode()) >> 1
+
+    values = torch.where(scored, inputs.inv_temperature.view(torch.int32), 0).long().add_(labels, alpha=2**32 + 15)
+    if ids is not None:
+        values.add_(_weighted_sum(ids), alpha=2**40 + 27)
+    tokens = _weighted_sum(values) + options.vocab_size
+
+    sample = slice(None, None, max(1, inputs.token_count // _SAMPLED_TOKENS))
+    entries = [x.detach()[sample, :_SAMPLED_COLUMNS].float() for x in states]
+    return Signature(
+        call=labels.new_full((1,), call, dtype=torch.int32),
+        shard_rows=labels.new_full((1,), inputs.shard_rows, dtype=torch.int32),
+        tokens=tokens[None].view(torch.int32),
+        hidden=torch.where(scored[sample, None], torch.cat(entries, 1), 0) if entries else None,
+    )
+
+
+def _weighted_sum(x: Tensor) -> Tensor:
+    """Over the last dimension, with a different odd weight for each place. It may wrap around."""
+    return (x * torch.arange(1, 2 * x.shape[-1], 2, device=x.device)).sum(-1)
+
+
+def check_agreement(ranks: Signature) -> None:
+    """Each field has a leading dimension of ranks. Every rank compares with rank 0, so all raise or none."""
+    same_call = (ranks.call == ranks.call[0]).all()
+    # If the calls differ, so may the sizes of what was gathered, and then the other fields mean nothing.
+    check_on_device(~same_call | (ranks.shard_rows == ranks.shard_rows[0]).all(), _UNEQUAL_SHARDS)
+    agree = same_call & (ranks.tokens == ranks.tokens[0]).all()
+    if ranks.hidden is not None:
+        gap, size = (torch.linalg.vector_norm(x, dim=(1, 2)) for x in (ranks.hidden - ranks.hidden[0], ranks.hidden))
+        agree &= ~(gap > _HIDDEN_TOLERANCE * size).any()  # a NaN is no disagreement: it shows in the outputs
+    check_on_device(agree, _DISAGREE)
