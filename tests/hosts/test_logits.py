@@ -119,11 +119,23 @@ def test_anything_else_runs_the_head_for_real(change, head):
     assert len(head.reads) == 1
 
 
-def test_a_change_that_autograd_cannot_be_told_of_is_refused(head):
-    logits = head.stand_in()
-    logits[..., 0].fill_(-3.0)
-    with pytest.raises(TypeError, match=r"pass logits.clone\(\) there"):
-        Reversed.apply(logits)
+class ReversedInPlace(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x
+
+
+def change_through_a_view(x):
+    x[..., 0].fill_(-3.0)
+    return x
+
+
+@pytest.mark.parametrize("prepare, function", [(change_through_a_view, Reversed), (lambda x: 2 * x, ReversedInPlace)])
+def test_a_change_that_the_stand_in_cannot_follow_is_refused_with_a_way_out(prepare, function, head):
+    with pytest.raises(TypeError, match=r"pass logits\[...\] there"):
+        head.compare(lambda x: function.apply(prepare(x)))
+    head.compare(lambda x: function.apply(prepare(x)[...]))
 
 
 def test_real_logits_keep_their_gradient_through_a_function(head):
@@ -146,6 +158,16 @@ def test_logits_are_not_made_from_a_weight_that_has_changed(head):
     for use in (logits.sum, lambda: logits.logprobs(head.labels)):
         with pytest.raises(RuntimeError, match="weight has changed in place"):
             use()
+
+
+def test_a_teacher_is_laid_out_like_the_logits(head):
+    def change(x):
+        return 2 * (x / 3).tanh().transpose(0, 1)
+
+    teacher, real = change(head.stand_in()).as_teacher(), linear(*head.tensors)
+    out = head.stand_in().transpose(0, 1).logprobs(head.labels, teacher=teacher, backend="unfused")
+    log_p, log_q = real.transpose(0, 1).log_softmax(-1), change(real).log_softmax(-1)
+    torch.testing.assert_close(out.divergence, (log_p.exp() * (log_p - log_q)).sum(-1))
 
 
 def test_two_softcaps_are_refused(head):

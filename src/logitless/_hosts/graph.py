@@ -60,7 +60,7 @@ class Placeholder(torch.autograd.Function):
         grads = []
         if grad is not None and not grad._is_zerotensor():
             if ctx.replay is None:
-                raise RuntimeError("logits that logitless never computed got a gradient; use logits.clone() there")
+                raise RuntimeError("logits that logitless never computed got a gradient; use logits[...] there")
             grads = ctx.replay(grad)
         return None, ctx.parent_zero, *grads, *[None] * (ctx.count - len(grads))
 

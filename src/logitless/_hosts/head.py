@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from logitless import LogProbs
+from logitless import LogProbs, Teacher
 from logitless.ops.core.wiring import WiredWeight
 from logitless.ops.logprobs import wired_logprobs
 from logitless.ops.token_loss import wired_token_loss
@@ -68,6 +69,13 @@ class Scorer:
         loss, out = wired_token_loss(hidden, weight, head_labels, loss_fn, *rest, **arguments)
         return loss, self._to_caller(out)
 
+    def as_teacher(self, dtype: torch.dtype) -> Teacher:
+        """`dtype` is the one in which the head multiplies."""
+        tensors: Any = {name: x.detach().to(dtype) for name, x in self.inputs.tensors.items()}
+        if self.transposed:
+            tensors["hidden"] = tensors["hidden"].transpose(0, 1)
+        return Teacher(**tensors, **self.transform.before({}))
+
     def _arguments(self, labels: Tensor | None, options: dict[str, Any]) -> dict[str, Any]:
         inputs = self.inputs
         from_head = {"bias": inputs.bias, "group": inputs.group, "sequence_parallel": inputs.sequence_parallel}
@@ -82,6 +90,8 @@ class Scorer:
         for name in ("score_ids", "support_ids"):
             if options.get(name) is not None:
                 arguments[name] = self._to_head(name, options[name], "K")
+        if self.transposed and isinstance(teacher := options.get("teacher"), Teacher):
+            arguments["teacher"] = replace(teacher, hidden=teacher.hidden.transpose(0, 1))
         return arguments
 
     def _to_head(self, name: str, value: Any, trailing: str = "", broadcasts: bool = False) -> Tensor:

@@ -16,7 +16,7 @@ import torch._dynamo
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from logitless import LogProbs
+from logitless import LogProbs, Teacher
 
 from .graph import (
     SCALES_GRADIENTS,
@@ -38,6 +38,9 @@ _METADATA = {
 }
 _CASTS = {"float", "to", "contiguous", "clone"}
 _COPIES = {"clone", "detach", "view_as"}  # how a wrapper's autograd Function passes its input on
+_NO_GRADIENT = (
+    "the model {} a torch.autograd.Function, where logitless cannot give them a gradient; pass logits[...] there"
+)
 
 Step = Callable[[Tensor], Tensor]
 
@@ -55,7 +58,8 @@ class DeferredLogits(Tensor):
     _node: Any  # the Placeholder that receives this tensor's gradient; None if it has none
     _scaling_hooks: tuple[Step, ...] = ()  # hooks that multiply this tensor's gradient by a number
     _real: Tensor | None = None
-    _real_version: int | None = None
+    _real_version: int | None = None  # the version of `_real` whose history `_node` has
+    _own_version = 0  # what `_version` should be: only `_follow_change` raises it
 
     @staticmethod
     def of_head(
@@ -101,14 +105,25 @@ class DeferredLogits(Tensor):
         with self._source.autocast():
             return self._with_scaling_hooks(self._scorer().token_loss(labels, loss_fn, per_token, options))
 
+    def as_teacher(self) -> Teacher:
+        """These logits as another call's `teacher`, whose hidden states are laid out like them."""
+        if self.computed:
+            raise ValueError(
+                "model cannot be a Teacher: its logits are more than one matmul, a scale and a softcap (a warning "
+                "has said why). Merge any adapter on its output layer, and remove any hook that reads the logits"
+            )
+        return self._scorer().as_teacher(self._source.dtype)
+
     def materialize(self, operation: str = "materialize") -> Tensor:
         """The logits themselves, computed on the first call."""
+        self._refuse_if_dirty()
         if self._real is None:
             self._source.compute(operation)
         assert self._real is not None
         return self._read_below_autograd() if inside_function() else self._real
 
     def _scorer(self) -> Scorer:
+        self._refuse_if_dirty()
         if self._real is None:
             inputs = self._source.tied_inputs()
             return Scorer(inputs.detached() if self._node is None else inputs, self.transform, self._transposed)
@@ -122,6 +137,9 @@ class DeferredLogits(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = (function.__self__ if function.__name__ in ("__get__", "__set__") else function).__name__
+        if name == "_backward_hooks":  # autograd's own bookkeeping
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
         if args and isinstance(self := args[0], cls) and not self.computed and function.__name__ != "__set__":
             if name in _METADATA or name == "register_hook" and self._accept_hook(*args[1:], **kwargs):
                 with torch._C.DisableTorchFunctionSubclass():
@@ -163,6 +181,7 @@ class DeferredLogits(Tensor):
 
     def _record(self, name: str, function: Any, operands: tuple, kwargs: dict) -> "DeferredLogits | None":
         """The stand-in for an operation's result, or None if the operation needs the real logits."""
+        self._refuse_if_dirty()
         shape, transform, transposed = list(self.shape), self.transform, self._transposed
         like = torch.empty(0, dtype=self.dtype, device=self.device)
 
@@ -206,16 +225,20 @@ class DeferredLogits(Tensor):
         if self._node is not None and torch.is_grad_enabled() and real._version != self._real_version:
             with torch._C.DisableTorchFunctionSubclass():
                 self._node, self._real_version = Forwarded.apply(self, real).grad_fn, real._version
+                self._own_version = self._version
+
+    def _refuse_if_dirty(self) -> None:
+        """`ctx.mark_dirty` adds a step to the stand-in's history that neither the op nor the real logits have."""
+        with torch._C.DisableTorchFunctionSubclass():
+            if self._node is not None and self._version != self._own_version:
+                raise TypeError(_NO_GRADIENT.format("changes its logits in place in"))
 
     def _read_below_autograd(self) -> Tensor:
         """A custom autograd Function took the stand-in itself as its input, and will send it a real gradient."""
         assert self._real is not None
         if self._node is not None and self._node.replay is None:
             if self._real._version != self._real_version:
-                raise TypeError(
-                    "the model changes its logits through a view and then hands them straight to a "
-                    "torch.autograd.Function, where logitless cannot give them a gradient; pass logits.clone() there"
-                )
+                raise TypeError(_NO_GRADIENT.format("changes its logits through a view and then hands them to"))
             run = partial(_run_steps, self._source.autocast, self._source.run, self._steps)
             self._node.replay = partial(replayed_gradients, self._source.inputs, run)
         return self._real.detach()

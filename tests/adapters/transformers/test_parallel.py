@@ -18,7 +18,7 @@ from tests.support.ranks import rank_device, run_ranks
 
 pytest.importorskip("transformers")
 
-from logitless.adapters.transformers import causal_lm_logprobs, patch  # noqa: E402
+from logitless.adapters.transformers import causal_lm_logprobs, causal_lm_teacher, patch  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
     BACKEND,
     ZERO_3,
@@ -193,6 +193,20 @@ def accumulate_without_the_engine(wrapper, reads_logits):
 @pytest.mark.parametrize("reads_logits", [False, True])
 def test_deepspeed_still_averages_accumulated_steps(reads_logits):
     on_two_ranks(accumulate_without_the_engine, "zero3", reads_logits)
+
+
+def teach(wrapper):
+    """The teacher's weight must outlive the call for which it was gathered."""
+    wrapped, _, reference = wrapped_and_reference(wrapper)
+    student, batch = tiny_model("llama", rank_device()), padded_batch(rank_device(), dist.get_rank())
+    teachers = [causal_lm_teacher(lm, batch) for lm in (wrapped, reference)]
+    got, wanted = (causal_lm_logprobs(student, batch, teacher=each, backend=BACKEND).divergence for each in teachers)
+    torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp_head_alone", "zero3"])
+def test_a_sharded_teacher(wrapper):
+    on_two_ranks(teach, wrapper)
 
 
 def weight_copies_alive_at_backward():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
-from logitless import LogProbs
+from logitless import LogProbs, Teacher
 
 _SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
@@ -26,7 +27,7 @@ _REFUSED = {
 
 
 class Batch:
-    """Row t of the logits scores token `self.targets[b, t]` of the caller's batch."""
+    """Row t of the logits follows token `sources[b, t]` of the caller's batch, and scores token `targets[b, t]`."""
 
     def __init__(self, lm: Any, batch: Mapping[str, Any], options: dict[str, Any]) -> None:
         self.inputs, labels = _split(batch)
@@ -37,11 +38,12 @@ class Batch:
         order = (~attended).argsort(dim=1, stable=True)
         self.targets, scored = order.roll(-1, 1), _take(attended, order).roll(-1, 1)
         scored[:, -1:] = False
+        self.sources = order
         if padded and _padding_can_move(lm, self.inputs):  # any position embedding then sees the bare sequence
             self.inputs |= {name: _take(self.inputs[name], order) for name in self.inputs.keys() & _TEXT_INPUTS}
         else:
             back = order.argsort(dim=1)
-            self.targets, scored = _take(self.targets, back), _take(scored, back)
+            self.sources, self.targets, scored = (_take(x, back) for x in (order, self.targets, scored))
         if (positions := _text_positions(self.inputs.get("position_ids"), labels)) is not None:
             scored &= _take(positions, self.targets) > positions  # else a packed sequence ends here
         labels = _take(labels, self.targets)
@@ -50,16 +52,33 @@ class Batch:
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         arguments = self.options | {"labels": self.labels}
-        return {name: x.to(device) if isinstance(x, Tensor) else x for name, x in arguments.items()}
+        return {name: _to(device, value) for name, value in arguments.items()}
 
     def restore(self, result: LogProbs) -> LogProbs:
         rows = self.targets.argsort(dim=1)
         return tree_map_only(Tensor, lambda x: _take(x, rows), result)
 
+    def restore_teacher(self, teacher: Teacher) -> Teacher:
+        return replace(teacher, hidden=_take(teacher.hidden, self.sources.argsort(dim=1)))
+
+    def check_rows(self, logits: Tensor) -> None:
+        if logits.shape[:-1] != self.labels.shape:
+            raise ValueError(
+                f"model returned logits of shape {list(logits.shape)} for a batch of {list(self.labels.shape)} "
+                "tokens. Use a model that gives one row of logits a token; prompt tuning, for one, adds rows"
+            )
+
     def _line_up(self, name: str, value: Any) -> Any:
+        b, s = self.labels.shape
+        if isinstance(value, Teacher) and isinstance(value.hidden, Tensor):
+            if value.hidden.shape[:-1] != (b, s):
+                raise ValueError(
+                    f"teacher.hidden has shape {list(value.hidden.shape)}. Give it one state for each of input_ids, "
+                    f"[{b}, {s}, H], as causal_lm_teacher does for the same batch"
+                )
+            return replace(value, hidden=_take(value.hidden, self.sources))
         if not isinstance(value, Tensor) or value.numel() == 1:
             return value
-        b, s = self.labels.shape
         if value.ndim < 2 or value.shape[0] not in (1, b) or value.shape[1] not in (1, s):
             raise ValueError(
                 f"{name} has shape {list(value.shape)}. Line it up with input_ids, unshifted: [{b}, {s}], "
@@ -110,6 +129,12 @@ def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:
     if not isinstance(positions, Tensor) or positions.ndim > 2 and len(positions) != 4:
         return None
     return (positions[0] if positions.ndim > 2 else positions).to(labels.device).expand_as(labels)
+
+
+def _to(device: torch.device, value: Any) -> Any:
+    if isinstance(value, Teacher):
+        return replace(value, **{name: _to(device, field) for name, field in vars(value).items()})
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

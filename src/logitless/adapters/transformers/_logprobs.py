@@ -1,4 +1,4 @@
-"""Log-probs and entropy of a batch under a causal LM."""
+"""Runs a causal LM on a batch: for its log-probs, or for its part as another model's teacher."""
 
 import dataclasses
 import functools
@@ -6,9 +6,10 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from logitless import LogProbs
+from logitless import LogProbs, Teacher
 from logitless._hosts.linear_head import HeadCall
 from logitless._hosts.logits import DeferredLogits
 
@@ -30,6 +31,7 @@ def causal_lm_logprobs(model: nn.Module, batch: Mapping[str, Any], **options: An
         batch: The model's inputs. `labels`, if present, is lined up with `input_ids` and takes its place
             as what is scored; -100 is not scored.
         options: Those of `linear_logprobs` that the model does not decide. Tensors line up with `input_ids`.
+            `causal_lm_teacher` makes a `teacher`.
     """
     for name in _FROM_MODEL:
         if name in options:
@@ -38,11 +40,7 @@ def causal_lm_logprobs(model: nn.Module, batch: Mapping[str, Any], **options: An
     rows = Batch(lm, batch, options)
 
     def score(logits: DeferredLogits) -> LogProbs:
-        if logits.shape[:-1] != rows.labels.shape:
-            raise ValueError(
-                f"model returned logits of shape {list(logits.shape)} for a batch of {list(rows.labels.shape)} "
-                "tokens. Use a model that gives one row of logits a token; prompt tuning, for one, adds rows"
-            )
+        rows.check_rows(logits)
         return logits.logprobs(**rows.arguments(logits.device))
 
     call = HeadCall(lm, score)
@@ -53,6 +51,22 @@ def causal_lm_logprobs(model: nn.Module, batch: Mapping[str, Any], **options: An
         _announce(type(lm).__name__)
     aux_loss = getattr(output, "aux_loss", None)  # the number 0 from a model that has no router after all
     return dataclasses.replace(rows.restore(out), aux_loss=aux_loss if isinstance(aux_loss, Tensor) else None)
+
+
+@torch.no_grad()
+def causal_lm_teacher(model: nn.Module, batch: Mapping[str, Any]) -> Teacher:
+    """Runs `model(**batch)` without gradients or logits, for `causal_lm_logprobs(student, batch, teacher=...)`.
+
+    `hidden[b, t]` is the input of the model's output layer at `input_ids[b, t]`. The arguments are those of
+    `causal_lm_logprobs`. A model whose logits the op cannot reproduce is refused.
+    """
+    lm = causal_lm(model)
+    rows = Batch(lm, batch, {})
+    call: HeadCall[Any] = HeadCall(lm, lambda _: None)  # not inside the head's call, whose weight FSDP then frees
+    with call:
+        logits = model(**rows.inputs | FORCED_INPUTS).logits
+    rows.check_rows(logits)
+    return rows.restore_teacher(call.result(logits, DeferredLogits.as_teacher))
 
 
 @functools.cache
