@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._shapes import SHAPES, Shape
+from ._measure.timing import MIB
+from ._shapes import SHAPES, Shape, real_shape_name
 
 K = 64  # ids per token, in the cases that take or return a list of them
 
@@ -18,9 +19,26 @@ K = 64  # ids per token, in the cases that take or return a list of them
 class Draws:
     """Random per-token values, from which a case picks the options of its call."""
 
-    half: Tensor  # [N] bool, True for a random half of the tokens
     ids: Tensor  # [N, K], distinct within a row
     temperature: Tensor  # [N]
+
+
+def _forward_memory(shape: Shape) -> float:
+    return 64 + 2 * shape.tokens * shape.hidden / MIB
+
+
+def _step_memory(shape: Shape) -> float:
+    return 320 + 6 * shape.tokens * shape.hidden / MIB
+
+
+def _one_pass_memory(shape: Shape) -> float:
+    """With an fp32 dW, since the suite's weight has no main_grad."""
+    return 1280 + (6 * shape.tokens + 4 * shape.vocab) * shape.hidden / MIB
+
+
+def _teacher_memory(shape: Shape) -> float | None:
+    """A peak of 2200 MiB at G, less the two bf16 gradients."""
+    return 2200 - 2 * (shape.tokens + shape.vocab) * shape.hidden / MIB if shape.name == "G" else None
 
 
 @dataclass(frozen=True)
@@ -28,53 +46,78 @@ class Targets:
     """The highest figures that logitless may show. None, or a shape that is left out, is not judged."""
 
     ratio: Mapping[str, float] = field(default_factory=dict)  # by the shape's name
+    extra_mib: Callable[[Shape], float | None] = _forward_memory
     output_error: float | None = 2e-4
-    gradient_error: float | None = 3e-3
+    d_hidden_error: float = 3e-3
+    d_weight_error: float = 3e-3
+    ms: float | None = None
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     title: str
-    group: str  # the word that selects it, with its kin, in --cases
+    group: str | None  # the word that selects it, with its kin, in --cases; None if only a Study runs it
     targets: Targets
 
     # What runs
     options: Callable[[Draws], dict[str, Any]] = lambda draws: {}  # keywords of the op
+    entropy: bool = True
     backward: bool = False
     one_pass: bool = False  # through linear_token_loss
+    mean_loss: bool = False  # the loss is the mean cross entropy or divergence, not a random weighting of the outputs
+    beta: float | None = None  # the divergence from a teacher: 0 is the forward KL and 1 the reverse
+    skip_mass: float = 0.0
     frozen_weight: bool = False
     half_scored: bool = False  # a mask leaves half the tokens unscored
     half_zero_grad: bool = False  # half the tokens have an upstream gradient of 0
     whole_vocabulary: bool = True  # otherwise only the label's row and those of K ids are needed
+
+    # Under what conditions
+    real_data: bool | None = None  # whether it needs real activations or random ones; None takes both
+    graphed: bool = False  # replayed from a CUDA graph
+    held_processors: int = 0  # that another stream occupies while it is timed
+    cold: bool = False  # one call, timed in a new process with an empty Triton cache
 
     # What it is compared with
     over: str | None = None  # the case of logitless that its ratio is over, in place of the floor; no peer runs it
     same_as: str | None = None  # the case that gives the same results; the peers run that one
 
     @property
-    def floor(self) -> str:
-        """The case whose bare matmuls are this one's floor."""
-        return "step" if self.backward else "forward"
+    def has_teacher(self) -> bool:
+        return self.beta is not None
+
+    @property
+    def floor(self) -> str | None:
+        """The case in which the floor's bare matmuls run for this one."""
+        if self.cold:
+            return None
+        if self.graphed or self.held_processors:
+            return self.name
+        return "reverse-kl" if self.has_teacher else "step" if self.backward else "forward"
 
     @property
     def peer_case(self) -> str:
         return self.same_as or self.name
 
-    @property
-    def recomputes_logits(self) -> bool:
-        """Whether logitless spends a further matmul to save the memory of the logits."""
-        return self.backward and not self.one_pass
+    def runs_on(self, shape: Shape) -> bool:
+        return self.has_teacher == bool(shape.teacher_hidden) and self.real_data in (None, shape.real)
+
+    def is_like_work(self, *, entropy: bool, full_logits: bool) -> bool:
+        """Whether logitless should be ahead of such a peer. Full logits save the matmul that recomputes them."""
+        recomputes_logits = self.backward and not self.one_pass
+        return (entropy or not self.entropy) and not (full_logits and recomputes_logits)
 
     def scored(self, shape: Shape) -> int:
         return half(shape.tokens) if self.half_scored else shape.tokens
 
     def flops(self, shape: Shape) -> int:
-        """The work that the result needs: skipped tokens and recomputed logits do not count."""
+        """The work that the exact result needs: unscored tokens and recomputed logits do not count."""
         vocab_rows = shape.vocab if self.whole_vocabulary else min(K, shape.vocab) + 1
         with_gradient = half(shape.tokens) if self.half_zero_grad else self.scored(shape)
         gradients = 0 if not self.backward else 1 if self.frozen_weight else 2
-        return 2 * shape.hidden * vocab_rows * (self.scored(shape) + gradients * with_gradient)
+        student = shape.hidden * (self.scored(shape) + gradients * with_gradient)
+        return 2 * vocab_rows * (student + shape.teacher_hidden * self.scored(shape))
 
 
 def half(tokens: int) -> int:
@@ -85,41 +128,43 @@ def _everywhere(ratio: float, **exceptions: float) -> dict[str, float]:
     return {shape.name: ratio for shape in SHAPES} | exceptions
 
 
+def _one_pass_targets(ratio: Mapping[str, float]) -> Targets:
+    return Targets(ratio, _one_pass_memory, d_hidden_error=4e-3, d_weight_error=4e-3)
+
+
+def _step(name: str, title: str, ratio: Mapping[str, float], **properties: Any) -> Case:
+    return Case(name, title, "targets", Targets(ratio, _step_memory), backward=True, **properties)
+
+
 _CORE = (
     Case("forward", "Forward", "targets", Targets(_everywhere(1.00, C=1.03, D=1.03))),
-    Case("step", "Forward + backward", "targets", Targets(_everywhere(1.36, C=1.42)), backward=True),
+    _step("step", "Forward + backward", _everywhere(1.36, C=1.42)),
     Case(
         "one-pass",
         "One-pass loss",
         "targets",
-        Targets(_everywhere(1.05, C=1.15), gradient_error=4e-3),
+        _one_pass_targets(_everywhere(1.05, C=1.15)),
         backward=True,
         one_pass=True,
         same_as="step",
     ),
-    Case(
-        "masked",
-        "Forward + backward, half the tokens unscored",
-        "targets",
-        Targets(_everywhere(0.72, C=0.76)),
-        backward=True,
-        half_scored=True,
-    ),
-    Case(
+    _step("masked", "Forward + backward, half the tokens unscored", _everywhere(0.72, C=0.76), half_scored=True),
+    _step(
         "zero-grad",
         "Forward + backward, half with zero upstream gradient",
-        "targets",
-        Targets(_everywhere(0.88, C=0.92)),
-        backward=True,
+        _everywhere(0.88, C=0.92),
         half_zero_grad=True,
     ),
+    _step("frozen", "Forward + backward, frozen weight", _everywhere(1.03, C=1.10), frozen_weight=True),
     Case(
-        "frozen",
-        "Forward + backward, frozen weight",
+        "cross-entropy",
+        "Mean cross entropy and its gradients",
         "targets",
-        Targets(_everywhere(1.03, C=1.10)),
+        _one_pass_targets(_everywhere(1.03, E=1.07)),
+        entropy=False,
         backward=True,
-        frozen_weight=True,
+        one_pass=True,
+        mean_loss=True,
     ),
 )
 
@@ -141,7 +186,8 @@ _OPTIONS = (
         "support-ids",
         f"support_ids, K={K}, entropy off",
         Targets({"A": 0.25}),  # low enough to show that no vocabulary matmul ran
-        lambda d: {"support_ids": d.ids, "entropy": False},
+        lambda d: {"support_ids": d.ids},
+        entropy=False,
         whole_vocabulary=False,
     ),
     _option(
@@ -150,34 +196,64 @@ _OPTIONS = (
         Targets({"A": 1.03}, output_error=None),  # its error is the rounding that was asked for
         lambda d: {"logit_dtype": torch.bfloat16},
     ),
+    _option("logsumexp", "logsumexp", Targets({"A": 1.03}), lambda d: {"logsumexp": True}),
+    _option("mean-logit", "mean_logit", Targets({"A": 1.03}), lambda d: {"mean_logit": True}),
 )
 
-CASES = {case.name: case for case in (*_CORE, *_OPTIONS)}
+
+def _sparse(name: str, skip_mass: float, targets: Targets, **properties: Any) -> Case:
+    """A policy-gradient step: the loss weights each log-prob, and has no entropy."""
+    title = "Forward + backward without entropy, on real activations"
+    return Case(name, title, "skipping", targets, entropy=False, backward=True, skip_mass=skip_mass, **properties)
 
 
-@dataclass(frozen=True)
-class Study:
-    """Some of the cases again, at the first shape's head with other numbers of tokens."""
+_SPARSE_RATIO = {real_shape_name(4096): 0.55, real_shape_name(1024): 0.65}
+_SKIPPING = (
+    _sparse(
+        "sparse", 0.01, Targets(_SPARSE_RATIO, _step_memory, d_hidden_error=1e-2, d_weight_error=5e-3), real_data=True
+    ),
+    _sparse(
+        "sparse-0.001",
+        0.001,
+        Targets({}, _step_memory, d_hidden_error=4e-3, d_weight_error=4e-3),
+        real_data=True,
+        same_as="sparse",
+    ),
+    _sparse("sparse-off", 0.0, Targets({}, _step_memory), real_data=True, same_as="sparse"),
+    Case(
+        "sparse-random",
+        "skip_mass=0.01 with next to nothing to skip",
+        "skipping",
+        Targets({"A": 1.03}, _step_memory, d_hidden_error=1e-2, d_weight_error=5e-3),
+        backward=True,
+        skip_mass=0.01,
+        real_data=False,
+        over="step",
+    ),
+)
 
-    name: str
-    cases: tuple[str, ...]
-    tokens: Callable[[int], list[int]]  # from the shape's own number
-    rounds: int | None = None  # in place of --rounds; 0 measures only memory and errors
-    ratio_targets: Mapping[str, float] = field(default_factory=dict)  # by the shape's name
-    plotted: bool = False  # drawn beside the peers that have entropy, and left out of the table of verdicts
 
-
-MAIN = "main"  # the `study` of a cell that is at the shape's own number of tokens
-STUDIES = {
-    study.name: study
-    for study in (
-        Study(
-            "small",
-            ("forward",),
-            lambda n: [tokens for tokens in (16, 32, 64, 128, 256) if tokens < n],
-            ratio_targets={"A": 1.15},
-        ),
-        Study("memory", ("forward", "step", "one-pass"), lambda n: [10 * n], rounds=0),
-        Study("sweep", ("step", "one-pass"), lambda n: [n // 16, n // 4, 2 * n, n], rounds=1, plotted=True),
+def _divergence(
+    name: str, title: str, beta: float, two_pass: Mapping[str, float], one_pass: Mapping[str, float]
+) -> tuple[Case, Case]:
+    """The mean divergence from a teacher, through linear_logprobs and through linear_token_loss."""
+    targets = Targets(two_pass, _teacher_memory, d_hidden_error=4e-3, d_weight_error=4e-3)
+    case = Case(name, title, "teacher", targets, entropy=False, backward=True, mean_loss=True, beta=beta)
+    return case, replace(
+        case, name=f"{name}-one-pass", targets=_one_pass_targets(one_pass), one_pass=True, same_as=name
     )
-}
+
+
+_TEACHER = (
+    *_divergence("reverse-kl", "Reverse KL from a teacher", 1.0, {"F": 1.85, "G": 1.62}, {"F": 1.35, "G": 1.20}),
+    *_divergence("forward-kl", "Forward KL from a teacher", 0.0, {"F": 1.85, "G": 1.62}, {"F": 1.35, "G": 1.20}),
+    *_divergence("jsd", "Jensen-Shannon divergence from a teacher", 0.5, {}, {"F": 1.50, "G": 1.30}),
+)
+
+_FOR_STUDIES = (
+    Case("graphed-step", "Step from a CUDA graph", None, Targets(), backward=True, graphed=True),
+    Case("busy-forward", "Forward beside another stream", None, Targets(), held_processors=16),
+    Case("first-step", "First step", None, Targets({}, _step_memory, ms=12_000), backward=True, cold=True),
+)
+
+CASES = {case.name: case for case in (*_CORE, *_OPTIONS, *_SKIPPING, *_TEACHER, *_FOR_STUDIES)}

@@ -8,8 +8,9 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from ._cases import CASES, MAIN, STUDIES
+from ._cases import CASES
 from ._shapes import Shape
+from ._studies import MAIN, STUDIES
 
 FORMAT_VERSION = 1
 FLOOR, OURS = "floor", "logitless"
@@ -17,7 +18,7 @@ FLOOR, OURS = "floor", "logitless"
 
 @dataclass(frozen=True)
 class Failure:
-    status: str  # "missing", "refused", "out of memory", "failed" or "crashed"
+    status: str  # "skipped", "missing", "refused", "out of memory", "failed" or "crashed"
     detail: str
 
 
@@ -36,6 +37,7 @@ class Cell:
     peak_mib: float | None = None  # beyond the inputs
     extra_mib: float | None = None  # beyond inputs, outputs and gradients
     errors: dict[str, float | None] = field(default_factory=dict)
+    work_kept: float | None = None  # the share of backward's matmuls that skip_mass left to do
 
     @property
     def ms(self) -> float | None:

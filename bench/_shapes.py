@@ -1,6 +1,8 @@
-"""The sizes of real heads."""
+"""The sizes of real heads, and where a shape's inputs come from."""
 
 from dataclasses import dataclass, replace
+
+RANDOM = "random"
 
 
 @dataclass(frozen=True)
@@ -10,6 +12,12 @@ class Shape:
     hidden: int
     vocab: int  # rows on this rank
     model: str = ""
+    teacher_hidden: int = 0  # the H of a second head to distil from; 0 if there is none
+    data: str = RANDOM  # or a description of the real activations
+
+    @property
+    def real(self) -> bool:
+        return self.data != RANDOM
 
     def with_tokens(self, tokens: int) -> "Shape":
         return replace(self, tokens=tokens)
@@ -22,16 +30,29 @@ SHAPES = (
     Shape("D", 16384, 7168, 16160, "deepseek-v3-tp8"),
     Shape("E", 8192, 2880, 201088, "gpt-oss"),
 )
-CPU_SHAPE = Shape("cpu", 256, 128, 4096)
+TEACHER_SHAPES = (
+    Shape("F", 8192, 1024, 151936, "qwen3-0.6b-from-8b", teacher_hidden=4096),
+    Shape("G", 8192, 4096, 151936, "qwen3-8b-from-32b", teacher_hidden=5120),
+)
+GPU_SHAPES = (*SHAPES, *TEACHER_SHAPES)
+CPU_SHAPES = (Shape("cpu", 256, 128, 4096), Shape("cpu-teacher", 256, 128, 4096, teacher_hidden=256))
+
+
+def real_shape_name(hidden: int) -> str:
+    """Real activations are named by their H, which is what their targets depend on."""
+    return f"real-{hidden}"
 
 
 def parse_shape(text: str) -> Shape:
-    for shape in SHAPES:
+    for shape in GPU_SHAPES:
         if text.lower() in (shape.name.lower(), shape.model):
             return shape
     sizes = text.lower().split("x")
-    if len(sizes) == 3 and all(size.isdecimal() and int(size) > 0 for size in sizes):
-        tokens, hidden, vocab = map(int, sizes)
-        return Shape(text, tokens, hidden, vocab)
-    known = ", ".join(f"{shape.name} ({shape.model})" for shape in SHAPES)
-    raise ValueError(f"--shapes got {text!r}; give NxHxV, as in 4096x2048x32000, or one of {known}")
+    if len(sizes) in (3, 4) and all(size.isdecimal() and int(size) > 0 for size in sizes):
+        tokens, hidden, vocab, *teacher = map(int, sizes)
+        return Shape(text, tokens, hidden, vocab, teacher_hidden=sum(teacher))
+    known = ", ".join(f"{shape.name} ({shape.model})" for shape in GPU_SHAPES)
+    raise ValueError(
+        f"--shapes got {text!r}; give NxHxV, as in 4096x2048x32000, with a teacher's H as a fourth size "
+        f"if there is one, or one of {known}"
+    )

@@ -54,7 +54,7 @@ def main(shape: Shape | None = None) -> None:
     shape = shape or CPU_SHAPE
     backend = pick_backend(place)
     batch = make_batch(shape, CASES["temperature"], place)
-    answer = Reference(batch, place).answer(batch, entropy=True, d_weight=False)
+    answer = Reference(batch, place).answer(entropy=True, d_weight=False)
 
     device = torch.cuda.get_device_name() if place.on_gpu else "CPU (no GPU found, so a small batch)"
     print(f"Device:  {device}")
@@ -71,7 +71,7 @@ def main(shape: Shape | None = None) -> None:
         call()  # compiles
         ms = burst(call, 0.2, place)
         results, peak = peak_bytes(call, place)
-        sample = {key: results[key][batch.sample(key)].cpu() for key in answer}
+        sample = {key: batch.sample(key, results[key]) for key in answer}
         error = {key: "not finite" if e is None else f"{e:.1e}" for key, e in errors(sample, answer).items()}
         print(f"{name:<14}{error['log_probs']:>16}{error['entropy']:>16}{ms:>11.1f} ms{peak / MIB:>12.1f} MiB")
     print(f"\nErrors are the largest against fp64 over {len(answer['entropy'])} of the tokens.")

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import torch
 
-from logitless.bench._cases import CASES, MAIN
+from logitless.bench._cases import CASES
 from logitless.bench._measure.batch import make_batch
 from logitless.bench._measure.calls import make_call, obstacle
 from logitless.bench._measure.peers import PEERS
@@ -16,14 +16,15 @@ from logitless.bench._measure.plan import plan
 from logitless.bench._measure.runner import attempt
 from logitless.bench._measure.timing import MIB, burst, peak_bytes
 from logitless.bench._results import OURS, Cell, Failure
-from logitless.bench._shapes import CPU_SHAPE, SHAPES
+from logitless.bench._shapes import CPU_SHAPES, GPU_SHAPES
+from logitless.bench._studies import MAIN
 
 pytest.importorskip("pytest_benchmark")
 
 
 def _cells() -> dict[str, Cell]:
-    shapes = SHAPES if torch.cuda.is_available() else [CPU_SHAPE]
-    stages = plan(shapes, [*CASES, "small"], [OURS, *PEERS], rounds=1)
+    shapes = GPU_SHAPES if torch.cuda.is_available() else CPU_SHAPES
+    stages = plan(shapes, [*(name for name, case in CASES.items() if case.group), "small"], [OURS, *PEERS], rounds=1)
     cells = [cell for stage in stages for heat in stage for cell in heat.cells]
     return {f"{_group(cell)}-{cell.contender}": cell for cell in cells}
 
@@ -63,7 +64,7 @@ def test_speed(benchmark: Any, place: Place, name: str) -> None:
         ms = burst(call, 0.1, place)  # brings the card to its steady clocks
         benchmark.pedantic(finished_call, rounds=5, iterations=max(1, round(100 / ms)))
 
-    failure = obstacle(cell.contender, place) or attempt(measure, place)
+    failure = obstacle(cell.contender, case, place) or attempt(measure, place)
     if isinstance(failure, Failure):
         report = pytest.fail if cell.contender == OURS else pytest.skip
         report(f"{cell.contender}: {failure.status} {failure.detail}")

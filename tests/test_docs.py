@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from logitless.bench._cases import CASES
+from logitless.bench._measure.peers import PEERS
 from logitless.bench._report.verdicts import speed
 from logitless.bench._results import load
+from logitless.bench._studies import STUDIES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -102,7 +105,7 @@ def test_the_benchmarks_page_has_the_figures_of_the_stored_run(published):
     assert len(found) == 3
     for (title, *shapes, _), *rows in found:
         for label, *figures, peak in rows:
-            case, _, name = label.rstrip(" ¹²").rpartition(": ")
+            case, _, name = label.rstrip(" ¹²³").rpartition(": ")
             case = case.strip("`") or {"Forward": "forward", "Forward + backward": "step"}[title]
             cells = [stored_cell(published, shape, case, name) for shape in shapes]
             assert peak == f"{cells[0].peak_mib:.0f}", label
@@ -114,3 +117,14 @@ def test_the_benchmarks_page_has_the_figures_of_the_stored_run(published):
     ((options, figures),) = tables(page, "| `temperature` | `sum-p-squared` |")
     costs = [speed(published, stored_cell(published, "A", name.strip("`"), "logitless")) for name in options]
     assert figures == [f"{cost.value:.3f}" for cost in costs]
+
+
+def test_the_benchmarks_page_describes_every_case_and_peer_and_says_which_have_no_figures(published):
+    page = text(ROOT / "docs/benchmarks.md")
+    cases = {name: case for name, case in CASES.items() if case.group and not (case.has_teacher and case.one_pass)}
+    assert [name for name in (*cases, *STUDIES, *PEERS) if f"`{name}`" not in page] == []
+    measured = {name for cell in published.cells if cell.status == "ok" for name in (cell.case, cell.study)}
+    paragraph = page.partition("**These have no published figures**")[2].partition("\n\n")[0]
+    listed = set(re.findall("`(.+?)`", paragraph))
+    listed |= {name for name, case in cases.items() if case.group in listed}
+    assert listed & {*cases, *STUDIES} == {*cases, *STUDIES} - measured

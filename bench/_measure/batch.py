@@ -1,4 +1,4 @@
-"""The inputs of a case. They come from a seed, so every process makes the same ones."""
+"""The inputs of a case. They come from a seed or from a file, so every process makes the same ones."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import logitless
+
 from .._cases import Case, Draws, K, half
 from .._shapes import Shape
+from .activations import Activations
 from .place import Place
 
 LOGIT_STD = 3.0
 SAMPLED_TOKENS = 256
 SAMPLED_ROWS = 1024
+PROJECTED_COLUMNS = 64
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,9 @@ class Batch:
     hidden: Tensor  # [N, H]
     weight: Tensor  # [V, H], this rank's rows
     labels: Tensor  # [N]
-    upstream: tuple[Tensor, Tensor]  # [N] each: the gradients of log-prob and of entropy
+    upstream: dict[str, Tensor]  # [N] each: the loss's gradient in each output that it uses
     options: dict[str, Any]  # keywords of linear_logprobs
+    real: bool
 
     @property
     def leaves(self) -> dict[str, Tensor]:
@@ -31,36 +36,81 @@ class Batch:
         both = {"d_hidden": self.hidden, "d_weight": self.weight}
         return {name: leaf for name, leaf in both.items() if leaf.requires_grad}
 
-    def sample(self, name: str) -> Tensor:
-        """The rows of a result that are compared with fp64: evenly spaced, the last included."""
-        source, most = (self.weight, SAMPLED_ROWS) if name == "d_weight" else (self.hidden, SAMPLED_TOKENS)
-        rows = torch.linspace(0, len(source) - 1, min(most, len(source)), dtype=torch.float64)
-        return rows.round().long().to(source.device)
+    # Only a sample of each result is compared with fp64. On real activations a few rows hold nearly all of dW, and a
+    # sample of rows would miss them. There, every row is kept, and H is shortened by a random projection, which
+    # preserves norms on average.
+
+    def sample(self, name: str, result: Tensor) -> Tensor:
+        """The part of a result that is compared with fp64, on the CPU."""
+        if name == "d_weight":
+            return self.project(result.detach()[self.sampled_vocab_rows]).cpu()
+        return result.detach()[self.sampled_tokens].cpu()
+
+    @property
+    def sampled_tokens(self) -> Tensor:
+        return _evenly_spaced(self.hidden, SAMPLED_TOKENS)
+
+    @property
+    def sampled_vocab_rows(self) -> Tensor:
+        return _evenly_spaced(self.weight, len(self.weight) if self.real else SAMPLED_ROWS)
+
+    def project(self, x: Tensor) -> Tensor:
+        if not self.real:
+            return x
+        directions = torch.randn(x.shape[1], PROJECTED_COLUMNS, generator=torch.Generator().manual_seed(0))
+        return x.double() @ directions.to(x.device, torch.float64)
 
 
-def make_batch(shape: Shape, case: Case, place: Place) -> Batch:
+def _evenly_spaced(x: Tensor, most: int) -> Tensor:
+    """Indices into dim 0, the last included."""
+    return torch.linspace(0, len(x) - 1, min(most, len(x)), dtype=torch.float64).round().long().to(x.device)
+
+
+def make_batch(shape: Shape, case: Case, place: Place, activations: Activations | None = None) -> Batch:
+    """With `activations`, their tokens are cut or repeated to the shape's number."""
     tokens, vocab, device = shape.tokens, shape.vocab * place.ranks, place.device
-    rng = torch.Generator(device).manual_seed(0)
+    rng = torch.Generator(device).manual_seed(0)  # for what every rank shares
+    shard_rng = torch.Generator(device).manual_seed(1 + place.rank)
 
     def empty(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
-    hidden = empty(tokens, shape.hidden, dtype=torch.bfloat16).normal_(generator=rng)
-    labels = empty(tokens, dtype=torch.int64).random_(vocab, generator=rng)
-    upstream = empty(tokens).normal_(generator=rng), empty(tokens).normal_(generator=rng)
+    def random_hidden(width: int) -> Tensor:
+        return empty(tokens, width, dtype=torch.bfloat16).normal_(generator=rng)
+
+    def random_weight(width: int) -> Tensor:
+        return empty(shape.vocab, width, dtype=torch.bfloat16).normal_(std=LOGIT_STD / width**0.5, generator=shard_rng)
+
+    if activations:
+        picked = torch.arange(tokens) % len(activations.labels)
+        hidden, labels = activations.hidden[picked].to(device), activations.labels[picked].to(device)
+        weight = activations.weight.split(shape.vocab)[place.rank].to(device, copy=True)
+    else:
+        hidden, weight = random_hidden(shape.hidden), random_weight(shape.hidden)
+        labels = empty(tokens, dtype=torch.int64).random_(vocab, generator=rng)
+    hidden.requires_grad_(case.backward)
+    weight.requires_grad_(case.backward and not case.frozen_weight)
+
+    upstream = {name: empty(tokens).normal_(generator=rng) for name in ("log_probs", "entropy")}
     kept = torch.randperm(tokens, generator=rng, device=device) < half(tokens)
     k = min(K, shape.vocab)
     first_ids = empty(tokens, 1, dtype=torch.int64).random_(vocab, generator=rng)
-    ids = (first_ids + torch.arange(k, device=device) * (vocab // k)) % vocab  # distinct in a row
-    options = case.options(Draws(kept, ids, temperature=empty(tokens).uniform_(0.7, 1.3, generator=rng)))
+    ids = (first_ids + torch.arange(k, device=device) * (vocab // k)) % vocab
+    options = case.options(Draws(ids, temperature=empty(tokens).uniform_(0.7, 1.3, generator=rng)))
+
+    if not case.entropy:
+        options["entropy"] = False
+        del upstream["entropy"]
     if case.half_scored:
         options["mask"] = kept
     if case.half_zero_grad:
-        upstream = upstream[0] * kept, upstream[1] * kept
-
-    rng.manual_seed(1 + place.rank)
-    weight = empty(shape.vocab, shape.hidden, dtype=torch.bfloat16)
-    weight.normal_(std=LOGIT_STD / shape.hidden**0.5, generator=rng)
-    hidden.requires_grad_(case.backward)
-    weight.requires_grad_(case.backward and not case.frozen_weight)
-    return Batch(hidden, weight, labels, upstream, options)
+        upstream = {name: gradient * kept for name, gradient in upstream.items()}
+    if case.skip_mass:
+        options["skip_mass"] = case.skip_mass
+    if case.has_teacher:
+        options["teacher"] = logitless.Teacher(random_hidden(shape.teacher_hidden), random_weight(shape.teacher_hidden))
+        options["divergence"] = case.beta
+    if case.mean_loss:
+        share = empty(tokens).fill_(1 / tokens)
+        upstream = {"divergence": share} if case.has_teacher else {"log_probs": -share}
+    return Batch(hidden, weight, labels, upstream, options, shape.real)

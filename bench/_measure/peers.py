@@ -1,175 +1,51 @@
-"""The peers, each called through its own public function with its fastest settings."""
+"""The peers: what each needs, and which cases it can run."""
 
 from __future__ import annotations
 
-import inspect
-import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
-
-from .place import Place
-
-Scores = tuple[Tensor, Tensor | None]  # log-probs, and entropy if the peer has it
-Score = Callable[[Tensor, Tensor, Tensor], Scores]  # of hidden, weight and labels
+from .._cases import Case
+from . import peer_calls
+from .peer_calls import Loader
 
 
 @dataclass(frozen=True)
 class Peer:
-    load: Callable[[Place], Score]
+    log_probs: Loader | None
     packages: dict[str, str]  # module: distribution
     note: str
     full_logits: bool
+    cross_entropy: Loader | None = None  # if it has a function of its own for the mean cross entropy
+    divergence: Loader | None = None
     entropy: bool = True
     needs_gpu: bool = False
-    vocab_parallel: bool = False
+    vocab_parallel: bool = False  # of `log_probs`; none of the other functions is
     reduces_d_hidden: bool = False  # else the suite adds the all-reduce, as the peer's callers do
     eager: bool = False  # compiles nothing for a new shape
     process_per: str = ""  # "shape" or "study": spreads a slow compiler's work over the cores
 
-
-def plain(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-    log_p = (hidden @ weight.T).float().log_softmax(-1)
-    # nll_loss, not gather: the compiler fuses its backward, where gather's fills another [N, V].
-    return -F.nll_loss(log_p, labels, reduction="none"), -(log_p.exp() * log_p).sum(-1)
-
-
-def _compile_every_shape() -> None:
-    """By default torch.compile goes to slower dynamic code at a second shape, and eager at a ninth."""
-    from torch._dynamo import config
-
-    config.automatic_dynamic_shapes = False
-    config.recompile_limit = config.accumulated_recompile_limit
-
-
-def _megatron_group(place: Place) -> dist.ProcessGroup:
-    from megatron.core import parallel_state
-
-    if not dist.is_initialized():
-        dist.init_process_group("nccl" if place.on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel(place.ranks, create_gloo_process_groups=False)
-    group = parallel_state.get_tensor_model_parallel_group()
-    dist.all_reduce(torch.zeros(1, device=place.device), group=group)  # connect while memory is free
-    return group
-
-
-def _compiled(place: Place) -> Score:
-    _compile_every_shape()
-    return torch.compile(plain, fullgraph=True, dynamic=False)
-
-
-def _megatron(place: Place) -> Score:
-    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
-
-    _compile_every_shape()
-    group = _megatron_group(place)
-
-    def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-        loss = fused_vocab_parallel_cross_entropy((hidden @ weight.T)[:, None], labels[:, None], group)
-        return -loss.squeeze(1), None
-
-    return score
-
-
-def _verl_unfused(place: Place) -> Score:
-    from verl.utils.megatron.tensor_parallel import (
-        vocab_parallel_entropy,
-        vocab_parallel_log_probs_from_logits,
-    )
-
-    _compile_every_shape()
-    _megatron_group(place)
-
-    def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-        logits = (hidden @ weight.T).float()  # as Float16Module hands them to verl's engine
-        copy = logits.clone()  # as verl's engine does: both functions write to their input
-        entropy = vocab_parallel_entropy(logits)
-        return vocab_parallel_log_probs_from_logits(copy, labels), entropy
-
-    return score
-
-
-def _verl_fused(place: Place) -> Score:
-    from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
-
-    return lambda hidden, weight, labels: linear_cross_entropy(hidden, weight, labels, 1.0, "none", place.group)
-
-
-def _liger(place: Place) -> Score:
-    from liger_kernel.ops import (
-        LigerFusedLinearScaledCrossEntropyFunction,
-        LigerFusedLinearScaledCrossEntropyTPFunction,
-    )
-
-    os.environ.setdefault("LIGER_SCALED_CE_SM90_VALIDATE_TARGETS", "0")  # saves it a host sync
-
-    def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-        if place.group is None:
-            loss, entropy = LigerFusedLinearScaledCrossEntropyFunction.apply(
-                hidden, weight, labels, return_entropy=True
-            )
-        else:
-            loss, entropy = LigerFusedLinearScaledCrossEntropyTPFunction.apply(
-                hidden, weight, labels, place.group, return_entropy=True
-            )
-        return -loss, entropy
-
-    return score
-
-
-def _trl(place: Place) -> Score:
-    from trl.kernels import ChunkedLogProbFunction
-
-    def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-        bias, temperature, softcap, scale = None, 1.0, None, 1.0
-        chunk = min(32768, len(weight))  # what TRL's trainers pass
-        return ChunkedLogProbFunction.apply(
-            hidden, weight, bias, labels, temperature, chunk, softcap, scale, ("entropy",), None, None
-        )[:2]
-
-    return score
-
-
-def _cut_cross_entropy(place: Place) -> Score:
-    from cut_cross_entropy import linear_cross_entropy
-
-    return lambda hidden, weight, labels: (
-        -linear_cross_entropy(hidden, weight, labels, reduction="none"),
-        None,
-    )
-
-
-def _transformer_engine(place: Place) -> Score:
-    from transformer_engine.pytorch.cross_entropy import parallel_cross_entropy
-
-    known = inspect.signature(parallel_cross_entropy).parameters
-    fastest = {name: True for name in ("overwrite_input", "is_cg_capturable") if name in known}
-
-    def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Scores:
-        logits = (hidden @ weight.T)[None]
-        loss = parallel_cross_entropy(logits, labels[None], dist_process_group=place.group, **fastest)
-        return -loss.squeeze(0), None
-
-    return score
+    def loader(self, case: Case) -> Loader | None:
+        """None if the peer has no function for this case."""
+        if case.has_teacher:
+            return self.divergence
+        return self.cross_entropy if case.mean_loss and self.cross_entropy else self.log_probs
 
 
 _MEGATRON = {"megatron": "megatron-core"}
 PEERS = {
-    "torch": Peer(lambda place: plain, {}, "bf16 logits, fp32 log_softmax", full_logits=True, eager=True),
+    "torch": Peer(
+        peer_calls.eager, {}, "bf16 logits, fp32 log_softmax", full_logits=True, divergence=peer_calls.eager, eager=True
+    ),
     "torch.compile": Peer(
-        _compiled,
+        peer_calls.compiled,
         {},
         "the torch peer's function, compiled for each shape",
         full_logits=True,
+        divergence=peer_calls.compiled,
         process_per="study",
     ),
     "megatron": Peer(
-        _megatron,
+        peer_calls.megatron,
         _MEGATRON,
         "fused_vocab_parallel_cross_entropy",
         full_logits=True,
@@ -177,7 +53,7 @@ PEERS = {
         vocab_parallel=True,
     ),
     "transformer-engine": Peer(
-        _transformer_engine,
+        peer_calls.transformer_engine,
         {"transformer_engine": "transformer-engine"},
         "parallel_cross_entropy",
         full_logits=True,
@@ -186,7 +62,7 @@ PEERS = {
         vocab_parallel=True,
     ),
     "verl-unfused": Peer(
-        _verl_unfused,
+        peer_calls.verl_unfused,
         {"verl": "verl", **_MEGATRON},
         "vocab_parallel_entropy and Megatron's loss",
         full_logits=True,
@@ -194,7 +70,7 @@ PEERS = {
         vocab_parallel=True,
     ),
     "verl-fused": Peer(
-        _verl_fused,
+        peer_calls.verl_fused,
         {"verl": "verl"},
         "linear_cross_entropy",
         full_logits=False,
@@ -202,20 +78,37 @@ PEERS = {
         vocab_parallel=True,
     ),
     "liger": Peer(
-        _liger,
+        peer_calls.liger,
         {"liger_kernel": "liger-kernel"},
-        "fused linear scaled cross entropy (CuTe DSL on Hopper); sums dW in bf16",
+        "fused linear scaled cross entropy (CuTe DSL on Hopper), cross entropy or JSD; sums dW in bf16",
         full_logits=False,
+        cross_entropy=peer_calls.liger_cross_entropy,
+        divergence=peer_calls.liger_divergence,
         vocab_parallel=True,
         reduces_d_hidden=True,
         process_per="shape",
     ),
-    "trl": Peer(_trl, {"trl": "trl"}, "ChunkedLogProbFunction; bf16 logits", full_logits=False),
+    "trl": Peer(
+        peer_calls.trl,
+        {"trl": "trl"},
+        "ChunkedLogProbFunction, with bf16 logits, or ChunkedDivergenceFunction",
+        full_logits=False,
+        divergence=peer_calls.trl_divergence,
+    ),
     "cut-cross-entropy": Peer(
-        _cut_cross_entropy,
+        peer_calls.cut_cross_entropy,
         {"cut_cross_entropy": "cut-cross-entropy"},
         "linear_cross_entropy; drops small gradients",
         full_logits=False,
+        entropy=False,
+        needs_gpu=True,
+    ),
+    "quack": Peer(
+        None,
+        {"quack": "quack-kernels"},
+        "chunked_linear_cross_entropy",
+        full_logits=False,
+        cross_entropy=peer_calls.quack,
         entropy=False,
         needs_gpu=True,
     ),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from .._cases import CASES, MAIN, STUDIES, Case
+from .._cases import CASES, Case
 from .._results import FLOOR, OURS, Cell
 from .._shapes import Shape
+from .._studies import MAIN, STUDIES, Study
 from .peers import PEERS
 
 
@@ -26,49 +27,68 @@ class Heat:
 
 def plan(shapes: Sequence[Shape], names: Sequence[str], contenders: Sequence[str], rounds: int) -> list[list[Heat]]:
     """Stages of heats, for the cases and studies in `names`. A stage compiles all it needs before it times anything."""
-    first, peers = shapes[0], [name for name in contenders if name != OURS]
-    with_entropy = [name for name in peers if PEERS[name].entropy]
-
-    def heat(
-        study: str,
-        shape: Shape,
-        ours: Sequence[Case],
-        theirs: Iterable[str],
-        among: Sequence[str],
-        rounds: int = rounds,
-    ) -> Heat:
-        entries = [(case, OURS) for case in ours if OURS in contenders]
-        entries += [(CASES[name], peer) for name in dict.fromkeys(theirs) for peer in among]
-        if entries and rounds:
-            case, _ = entries[0]
-            entries.insert(0, (CASES[case.floor], FLOOR))
-        cells = [Cell(study, shape, case.name, name, case.scored(shape), case.flops(shape)) for case, name in entries]
-        return Heat(shape, cells, rounds)
-
-    chosen = [case for case in CASES.values() if case.name in names]
-    baselines = {case.over for case in chosen}
-    shared = [case for case in chosen if not case.over]
-    at_first = [case for case in CASES.values() if case.name in names or case.name in baselines]
-    main = []
-    for shape in shapes:
-        cases = at_first if shape == first else shared
-        for floor in dict.fromkeys(case.floor for case in cases):
-            ours = [case for case in cases if case.floor == floor]
-            main.append(heat(MAIN, shape, ours, [floor for case in shared if case.peer_case == floor], peers))
+    planner = _Planner(names, contenders, rounds)
+    heads = [shape for shape in shapes if not shape.teacher_hidden]
+    main = [heat for shape in shapes for heat in planner.main_heats(shape, first=shape in heads[:1])]
     for study in (study for study in STUDIES.values() if study.name in names):
-        ours = [CASES[name] for name in study.cases]
-        theirs = [case.peer_case for case in ours if study.plotted]
-        count = rounds if study.rounds is None else study.rounds
-        measured_already = first.tokens if set(study.cases) <= set(names) else None
-        for tokens in study.tokens(first.tokens):
-            if tokens and tokens != measured_already:
-                main.append(heat(study.name, first.with_tokens(tokens), ours, theirs, with_entropy, count))
+        for shape in heads:
+            if shape == heads[0] or shape.name in study.also_at:
+                main += planner.study_heats(study, shape)
 
-    # The peers' runs of the variants of a step come last, and of those the ones that no target rests on.
-    variants = [(shape, case.name) for shape in shapes for case in shared if case.peer_case != case.floor]
-    alike = [name for name in with_entropy if not PEERS[name].full_logits]
-    unlike = [name for name in peers if name not in alike]
-    like_work = [heat(MAIN, shape, [], [case], alike) for shape, case in variants]
-    rest = [[heat(MAIN, shape, [], [case], unlike)] for shape, case in variants]
+    # A peer's cells in the other cases come later: first those of like work, which targets rest on, then the rest.
+    later = [(shape, case) for shape in shapes for case in planner.peer_cases(shape) if case.name != case.floor]
+    like_work = [planner.peer_heat(shape, case, like_work=True) for shape, case in later]
+    rest = [[planner.peer_heat(shape, case, like_work=False)] for shape, case in later]
     stages = [[heat for heat in stage if heat.cells] for stage in (main, like_work, *rest)]
     return [stage for stage in stages if stage]
+
+
+class _Planner:
+    def __init__(self, names: Sequence[str], contenders: Sequence[str], rounds: int) -> None:
+        self._cases = [case for case in CASES.values() if case.group and case.name in names]
+        self._peers = {name: PEERS[name] for name in contenders if name != OURS}
+        self._with_ours, self._rounds = OURS in contenders, rounds
+
+    def peer_cases(self, shape: Shape) -> list[Case]:
+        names = (case.peer_case for case in self._cases if case.runs_on(shape) and not case.over)
+        return [CASES[name] for name in dict.fromkeys(names)]
+
+    def main_heats(self, shape: Shape, first: bool) -> Iterator[Heat]:
+        """A heat for each floor. A case whose ratio is over another's brings that one, and runs at one shape only."""
+        chosen = [case for case in self._cases if case.runs_on(shape) and (first or not case.over)]
+        needed = {case.name for case in chosen} | {case.over for case in chosen}
+        cases = [case for case in CASES.values() if case.name in needed]
+        for floor in dict.fromkeys(case.floor for case in cases):
+            ours = [case for case in cases if case.floor == floor]
+            theirs = [case for case in self.peer_cases(shape) if case.name == floor]
+            yield self._heat(MAIN, shape, self._rounds, ours, theirs, self._peers)
+
+    def study_heats(self, study: Study, shape: Shape) -> Iterator[Heat]:
+        ours = [CASES[name] for name in study.cases]
+        theirs = [CASES[name] for name in dict.fromkeys(case.peer_case for case in ours)]
+        peers = [name for name, peer in self._peers.items() if name == study.rival or (study.plotted and peer.entropy)]
+        rounds = self._rounds if study.rounds is None else study.rounds
+        in_main_heats = shape.tokens if all(case in self._cases for case in ours) else None
+        for tokens in study.tokens(shape.tokens):
+            if tokens not in (0, in_main_heats):
+                yield self._heat(study.name, shape.with_tokens(tokens), rounds, ours, theirs, peers)
+
+    def peer_heat(self, shape: Shape, case: Case, like_work: bool) -> Heat:
+        peers = [
+            name
+            for name, peer in self._peers.items()
+            if case.is_like_work(entropy=peer.entropy, full_logits=peer.full_logits) == like_work
+        ]
+        return self._heat(MAIN, shape, self._rounds, [], [case], peers)
+
+    def _heat(
+        self, study: str, shape: Shape, rounds: int, ours: list[Case], theirs: list[Case], peers: Collection[str]
+    ) -> Heat:
+        def cell(case: Case, contender: str) -> Cell:
+            return Cell(study, shape, case.name, contender, case.scored(shape), case.flops(shape))
+
+        cells = [cell(case, OURS) for case in ours if self._with_ours]
+        cells += [cell(case, name) for case in theirs for name in peers if PEERS[name].loader(case)]
+        if cells and rounds and (floor := CASES[cells[0].case].floor):
+            cells.insert(0, cell(CASES[floor], FLOOR))
+        return Heat(shape, cells, rounds)

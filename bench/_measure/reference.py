@@ -1,8 +1,7 @@
-"""The fp64 answer on a sample of tokens and of weight rows, and the errors against it."""
+"""The fp64 answer for the sample that a Batch takes of each result, and the errors against it."""
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -12,64 +11,95 @@ from torch import Tensor
 from .batch import Batch
 from .place import Place
 
-_CHUNK = 512  # tokens whose fp64 logits live at once
+_CHUNK = 256  # tokens whose fp64 logits live at once
 
 
 class Reference:
-    """Answers for the batches of one shape, which all have the same hidden states and weight."""
-
     def __init__(self, batch: Batch, place: Place) -> None:
-        self._hidden, self._weight, self._place = batch.hidden.detach(), batch.weight.detach().double(), place
+        self._batch, self._place, self._weight = batch, place, batch.weight.detach().double()
+        self._teacher = batch.options.get("teacher")
+        if self._teacher:
+            self._teacher_weight = self._teacher.weight.double()
         self._ids = torch.arange(len(self._weight), device=place.device) + place.rank * len(self._weight)
 
-    def answer(self, batch: Batch, *, entropy: bool, d_weight: bool) -> dict[str, Tensor]:
-        """The sampled results, on the CPU. Without `entropy`, gradients are those of log-probs alone."""
-        tokens = batch.sample("log_probs")
+    def answer(self, *, entropy: bool, d_weight: bool) -> dict[str, Tensor]:
+        """The sampled results, on the CPU. Without `entropy`, the gradients leave out the entropy's part."""
+        batch = self._batch
+        answer, dz = self._score(batch.sampled_tokens, entropy)
+        if batch.hidden.requires_grad:
+            answer["d_hidden"] = self._place.sum(dz @ self._weight)
+        if batch.weight.requires_grad and d_weight:  # a row of dW sums over every token
+            vocab_rows, hidden = batch.sampled_vocab_rows, batch.project(batch.hidden.detach().double())
+            answer["d_weight"] = hidden.new_zeros(len(vocab_rows), hidden.shape[1])
+            for tokens in torch.arange(len(hidden), device=hidden.device).split(_CHUNK):
+                _, dz = self._score(tokens, entropy)
+                answer["d_weight"] += dz[:, vocab_rows].T @ hidden[tokens]
+        return {name: value.cpu() for name, value in answer.items()}
+
+    def _score(self, tokens: Tensor, entropy_gradient: bool) -> tuple[dict[str, Tensor], Tensor]:
+        """These tokens' outputs, and the gradient of the loss in their logits."""
+        batch = self._batch
         options: dict[str, Any] = {
             name: value[tokens] if isinstance(value, Tensor) else value for name, value in batch.options.items()
         }
-        z = self._hidden[tokens].double() @ self._weight.T
-        if "temperature" in options:
+        z = batch.hidden.detach()[tokens].double() @ self._weight.T
+        if "temperature" in options:  # only in cases without a gradient
             z /= options["temperature"].double()[:, None]
-        log_z, ent = self._statistics(z)
-        log_p, labels = z - log_z, batch.labels[tokens, None]
-        answer = {"log_probs": self._at(log_p, labels)[:, 0], "entropy": ent[:, 0]}
-        if "mask" in options:
-            answer = {name: value * options["mask"] for name, value in answer.items()}
+        log_z, labels = self._logsumexp(z), batch.labels[tokens, None]
+        log_p = z - log_z
+        p = log_p.exp()
+        entropy = -self._total(p * log_p)
+        outputs = {"log_probs": self._at(log_p, labels), "entropy": entropy}
+        slopes = {"log_probs": (labels == self._ids).double() - p}  # each output's derivative in z
+        if entropy_gradient:
+            slopes["entropy"] = -p * (log_p + entropy)
+
+        if self._teacher:
+            z_teacher = self._teacher.hidden[tokens].double() @ self._teacher_weight.T
+            log_q = z_teacher - self._logsumexp(z_teacher)
+            outputs["teacher_log_probs"] = self._at(log_q, labels)
+            outputs["divergence"], slopes["divergence"] = self._divergence(log_p, log_q, options["divergence"])
         if "sum_p_squared" in options:
-            answer["sum_p_squared"] = self._place.sum((2 * log_p).exp().sum(1))
-        if "score_ids" in options:
-            answer["scores"] = self._at(log_p, options["score_ids"])
-        if "top_k" in options:
-            best = self._side_by_side(log_p.topk(options["top_k"]).values)
-            answer["top_log_probs"] = best.topk(options["top_k"]).values
+            outputs["sum_p_squared"] = self._total(p.square())
+        if "logsumexp" in options:
+            outputs["logsumexp"] = log_z
+        if "mean_logit" in options:
+            outputs["mean_logit"] = self._total(z) / (len(self._ids) * self._place.ranks)
         if "support_ids" in options:
             others = self._at(log_p, options["support_ids"]).masked_fill(options["support_ids"] == labels, -math.inf)
-            answer["log_probs"] = answer["log_probs"] - others.logsumexp(1).logaddexp(answer["log_probs"])
+            outputs["log_probs"] -= others.logsumexp(1, keepdim=True).logaddexp(outputs["log_probs"])
 
-        live = batch.options.get("mask", 1)
-        g, e = ((upstream * live).double()[:, None] for upstream in batch.upstream)
-        e = e * entropy
-        if batch.hidden.requires_grad:
-            dz = _dz(log_p, ent, labels == self._ids, g[tokens], e[tokens])
-            answer["d_hidden"] = self._place.sum(dz @ self._weight)
-        if batch.weight.requires_grad and d_weight:
-            rows, hidden = batch.sample("d_weight"), self._hidden.double()
-            log_z, ent = self._all_statistics
-            log_p = hidden @ self._weight[rows].T - log_z
-            answer["d_weight"] = _dz(log_p, ent, batch.labels[:, None] == self._ids[rows], g, e).T @ hidden
-        return {name: value.cpu() for name, value in answer.items()}
+        scored = options.get("mask", torch.ones_like(tokens))
+        outputs = {name: value[:, 0] * scored for name, value in outputs.items()}
+        if "score_ids" in options:
+            outputs["scores"] = self._at(log_p, options["score_ids"])
+        if "top_k" in options:
+            best = self._side_by_side(log_p.topk(options["top_k"]).values)
+            outputs["top_log_probs"] = best.topk(options["top_k"]).values
+        dz = torch.zeros_like(z)
+        for name in batch.upstream.keys() & slopes.keys():
+            dz += (batch.upstream[name][tokens] * scored).double()[:, None] * slopes[name]
+        return outputs, dz
 
-    @functools.cached_property
-    def _all_statistics(self) -> tuple[Tensor, Tensor]:
-        """A row of dW sums over every token, so it needs every token's normalizer."""
-        parts = [self._statistics(chunk.double() @ self._weight.T) for chunk in self._hidden.split(_CHUNK)]
-        return torch.cat([log_z for log_z, _ in parts]), torch.cat([ent for _, ent in parts])
+    def _divergence(self, log_p: Tensor, log_q: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+        """The divergence between the student p and the teacher q, and its derivative in the student's logits."""
+        p, q = log_p.exp(), log_q.exp()
+        if beta == 0:
+            return self._total(q * (log_q - log_p)), p - q
+        if beta == 1:
+            divergence = self._total(p * (log_p - log_q))
+            return divergence, p * (log_p - log_q - divergence)
+        log_m = torch.logaddexp(log_q + math.log(beta), log_p + math.log(1 - beta))
+        student_kl, teacher_kl = self._total(p * (log_p - log_m)), self._total(q * (log_q - log_m))
+        return beta * teacher_kl + (1 - beta) * student_kl, (1 - beta) * p * (log_p - log_m - student_kl)
 
-    def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        log_z = self._side_by_side(z.logsumexp(1, keepdim=True)).logsumexp(1, keepdim=True)
-        log_p = z - log_z
-        return log_z, -self._place.sum((log_p.exp() * log_p).sum(1, keepdim=True))
+    # Each of these takes this rank's columns of [tokens, V], and works over the whole vocabulary.
+
+    def _total(self, x: Tensor) -> Tensor:
+        return self._place.sum(x.sum(1, keepdim=True))
+
+    def _logsumexp(self, z: Tensor) -> Tensor:
+        return self._side_by_side(z.logsumexp(1, keepdim=True)).logsumexp(1, keepdim=True)
 
     def _side_by_side(self, part: Tensor) -> Tensor:
         parts = part.new_zeros(len(part), self._place.ranks, part.shape[1])
@@ -80,11 +110,6 @@ class Reference:
         local = ids - self._ids[0]
         inside = local.clamp(0, len(self._ids) - 1)
         return self._place.sum(log_p.gather(1, inside) * (local == inside))
-
-
-def _dz(log_p: Tensor, ent: Tensor, is_label: Tensor, g: Tensor, e: Tensor) -> Tensor:
-    p = log_p.exp()
-    return g * (is_label.double() - p) - e * p * (log_p + ent)
 
 
 def errors(sample: dict[str, Tensor], answer: dict[str, Tensor]) -> dict[str, float | None]:

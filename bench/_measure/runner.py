@@ -5,24 +5,29 @@ from __future__ import annotations
 import functools
 import gc
 import multiprocessing
+import os
 import pickle
+import tempfile
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._cases import CASES
+from .._cases import CASES, Case
 from .._results import Failure
 from .._shapes import Shape
-from .batch import make_batch
-from .calls import make_call
+from .activations import Activations
+from .batch import Batch, make_batch
+from .calls import Call, make_call, work_kept
 from .place import Place
-from .timing import MIB, burst, peak_bytes
+from .streams import Graphed, holding_processors
+from .timing import MIB, burst, one_call, peak_bytes
 
 T = TypeVar("T")
 _LIVES = 3  # crashes after which a contender is not started again
@@ -30,9 +35,10 @@ _LIVES = 3  # crashes after which a contender is not started again
 
 @dataclass(frozen=True)
 class Check:
-    peak_mib: float
-    extra_mib: float
     sample: dict[str, Tensor]
+    peak_mib: float | None = None
+    extra_mib: float | None = None
+    work_kept: float | None = None
 
 
 def attempt(work: Callable[[], T], place: Place, *, collect: bool = False) -> T | Failure:
@@ -77,31 +83,60 @@ def describe(error: Exception) -> Failure:
 
 
 class Runner:
-    """Holds no tensor between requests, so each contender has the whole card in its turn."""
+    """Holds no tensor on the card between requests, so each contender has the whole card in its turn."""
 
-    def __init__(self, contender: str, place: Place) -> None:
-        self._contender, self._place = contender, place
-        self._warm: set[tuple[Shape, str]] = set()
+    def __init__(self, contender: str, place: Place, activations: Path | None = None) -> None:
+        self._contender, self._place, self._file = contender, place, activations
+        self._warmed: set[tuple[Shape, str]] = set()
 
-    def ask(self, request: str, shape: Shape, case: str, seconds: float = 0.0) -> Any:
-        """A Failure, or for "warm" None, for "check" a Check, for "time" milliseconds a call."""
-        work = functools.partial(self._serve, request, shape, case, seconds)
+    def ask(self, request: str, shape: Shape, case: str, *arguments: float) -> Any:
+        """What the method named `request` returns, or a Failure."""
+        work = functools.partial(getattr(self, request), shape, CASES[case], *arguments)
         return attempt(work, self._place, collect=request == "warm")
 
-    def _serve(self, request: str, shape: Shape, case: str, seconds: float) -> Check | float | None:
-        batch = make_batch(shape, CASES[case], self._place)
-        call = make_call(self._contender, CASES[case], batch, self._place)
-        if (shape, case) not in self._warm:
-            call()  # compilation and tuning take time and memory that are not the call's
-            self._warm.add((shape, case))
-        if request == "time":
+    def warm(self, shape: Shape, case: Case) -> None:
+        self._warm_call(shape, case, self._batch(shape, case))
+
+    def check(self, shape: Shape, case: Case) -> Check:
+        batch = self._batch(shape, case)
+        results, peak = peak_bytes(self._warm_call(shape, case, batch), self._place)
+        sample = {name: batch.sample(name, value) for name, value in results.items()}
+        if case.graphed:  # a replay allocates nothing: its memory belongs to the graph
+            return Check(sample)
+        returned = sum(value.nbytes for value in results.values())
+        kept = work_kept(self._contender, case, batch, self._place)
+        return Check(sample, peak_mib=peak / MIB, extra_mib=max(0, peak - returned) / MIB, work_kept=kept)
+
+    def time(self, shape: Shape, case: Case, seconds: float) -> float:
+        """Milliseconds per call."""
+        call = self._warm_call(shape, case, self._batch(shape, case))
+        if not case.held_processors:
             return burst(call, seconds, self._place)
-        if request == "check":
-            results, peak = peak_bytes(call, self._place)
-            returned = sum(value.nbytes for value in results.values())
-            sample = {name: value.detach()[batch.sample(name)].cpu() for name, value in results.items()}
-            return Check(peak / MIB, max(0, peak - returned) / MIB, sample)
-        return None
+        call()  # so that the allocator has its memory before the other stream starts
+        with holding_processors(case.held_processors, expected_seconds=2 * seconds):
+            return burst(call, seconds, self._place)
+
+    def time_first_call(self, shape: Shape, case: Case) -> float:
+        """Milliseconds, compilation included. Only for a process that has run no kernel and will end after this."""
+        with tempfile.TemporaryDirectory() as empty:
+            os.environ["TRITON_CACHE_DIR"] = empty
+            return one_call(make_call(self._contender, case, self._batch(shape, case), self._place), self._place)
+
+    @functools.cached_property
+    def _activations(self) -> Activations | None:
+        return Activations.load(self._file) if self._file else None
+
+    def _batch(self, shape: Shape, case: Case) -> Batch:
+        return make_batch(shape, case, self._place, self._activations)
+
+    def _warm_call(self, shape: Shape, case: Case, batch: Batch) -> Call:
+        call = make_call(self._contender, case, batch, self._place)
+        if case.graphed:
+            return Graphed(call)
+        if (shape, case.name) not in self._warmed:
+            call()  # compilation and tuning take time and memory that are not the call's
+            self._warmed.add((shape, case.name))
+        return call
 
     def close(self) -> None:
         pass
@@ -110,8 +145,8 @@ class Runner:
 class Isolated:
     """A Runner in a child process: its crash, hang or change of global state touches no other."""
 
-    def __init__(self, contender: str, place: Place, timeout: float) -> None:
-        self._arguments, self._timeout, self._lives = (contender, place), timeout, _LIVES
+    def __init__(self, contender: str, place: Place, timeout: float, activations: Path | None = None) -> None:
+        self._arguments, self._timeout, self._lives = (contender, place, activations), timeout, _LIVES
         self._child: tuple[BaseProcess, Connection] | None = None
         self._last = ""
 
@@ -153,10 +188,10 @@ class Isolated:
             process.join()
 
 
-def _child(pipe: Connection, contender: str, place: Place) -> None:
+def _child(pipe: Connection, contender: str, place: Place, activations: Path | None) -> None:
     if place.on_gpu:
         torch.cuda.set_device(place.device)
-    runner = Runner(contender, place)
+    runner = Runner(contender, place, activations)
     try:
         while True:
             # Plain pickle: send() would pass tensors through shared memory, which containers ration.

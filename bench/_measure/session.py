@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
 from .._cases import CASES
-from .._results import FLOOR, Cell, Failure
+from .._results import FLOOR, OURS, Cell, Failure
+from .activations import Activations
 from .batch import make_batch
 from .calls import obstacle
 from .peers import PEERS
@@ -31,6 +34,7 @@ class Settings:
     timeout: float  # for one request to a child process
     time_limit: float  # after which no heat is started
     isolate: bool
+    activations: Path | None  # the file that every batch comes from; None for random data
 
 
 class Session:
@@ -40,18 +44,18 @@ class Session:
         self._stages, self._settings, self._place, self._on_change = stages, settings, place, on_change
         self._cells = [cell for stage in stages for heat in stage for cell in heat.cells]
         self._runners: dict[str, Runner | Isolated] = {}
+        self._activations = Activations.load(settings.activations) if settings.activations else None
         self._order = random.Random(0)  # the same on every rank
         self._began = time.monotonic()
 
     def run(self) -> None:
-        obstacles = {name: obstacle(name, self._place) for name in {cell.contender for cell in self._cells}}
         for cell in self._cells:
-            if failure := obstacles[cell.contender]:
+            if failure := obstacle(cell.contender, CASES[cell.case], self._place):
                 cell.status, cell.detail = failure.status, failure.detail
             elif self._settings.isolate and cell.contender != FLOOR:
-                self._runners[_home(cell)] = Isolated(cell.contender, self._place, self._settings.timeout)
+                self._runners[_home(cell)] = self._isolated(cell)
             else:
-                self._runners[_home(cell)] = Runner(cell.contender, self._place)
+                self._runners[_home(cell)] = Runner(cell.contender, self._place, self._settings.activations)
         self._on_change()
         try:
             for stage in self._stages:
@@ -64,6 +68,9 @@ class Session:
         finally:
             with ThreadPoolExecutor(len(self._runners) + 1) as pool:
                 list(pool.map(lambda runner: runner.close(), self._runners.values()))
+
+    def _isolated(self, cell: Cell) -> Isolated:
+        return Isolated(cell.contender, self._place, self._settings.timeout, self._settings.activations)
 
     def _late(self) -> bool:
         return any(self._place.gather(time.monotonic() - self._began > self._settings.time_limit))
@@ -121,6 +128,7 @@ class Session:
                 cell.status, cell.detail = check.status, check.detail
             else:
                 cell.status, cell.peak_mib, cell.extra_mib = "ok", check.peak_mib, check.extra_mib
+                cell.work_kept = check.work_kept
                 if isinstance(answers, Failure):
                     cell.detail = f"no fp64 answer: {answers.detail or answers.status}"
                 elif cell.contender != FLOOR:
@@ -128,17 +136,18 @@ class Session:
             self._on_change()
 
     def _answers(self, heat: Heat, cells: list[Cell]) -> Answers:
-        reference = Reference(make_batch(heat.shape, CASES["forward"], self._place), self._place)
-        questions = dict.fromkeys(_question(cell) for cell in cells if cell.contender != FLOOR)
-        return {
-            (case, entropy): reference.answer(
-                make_batch(heat.shape, CASES[case], self._place), entropy=entropy, d_weight=heat.rounds > 0
-            )
-            for case, entropy in questions
-        }
+        answers: Answers = {}
+        for case, entropy in dict.fromkeys(_question(cell) for cell in cells if cell.contender != FLOOR):
+            batch = make_batch(heat.shape, CASES[case], self._place, self._activations)
+            answers[case, entropy] = Reference(batch, self._place).answer(entropy=entropy, d_weight=heat.rounds > 0)
+        return answers
 
     def _time(self, heat: Heat, cell: Cell) -> None:
-        ms = self._runners[_home(cell)].ask("time", cell.shape, cell.case, self._settings.seconds)
+        if CASES[cell.case].cold:
+            with closing(self._isolated(cell)) as new_process:
+                ms = new_process.ask("time_first_call", cell.shape, cell.case)
+        else:
+            ms = self._runners[_home(cell)].ask("time", cell.shape, cell.case, self._settings.seconds)
         if isinstance(ms, Failure):
             cell.status, cell.detail = ms.status, ms.detail
         else:
@@ -163,8 +172,8 @@ class Session:
 def _home(cell: Cell) -> str:
     """The name of the runner that takes this cell."""
     case = CASES[cell.case]
-    if case.over:  # each of these compiles kernels of its own, which a second process does meanwhile
-        return f"{cell.contender} ({case.group})"
+    if cell.contender == OURS:  # each group needs kernels of its own, and their processes compile side by side
+        return f"{OURS} ({case.group or 'studies'})"
     parts = {"shape": cell.shape.name, "study": cell.study}
     part = parts.get(PEERS[cell.contender].process_per) if cell.contender in PEERS else None
     return f"{cell.contender} ({part})" if part else cell.contender
@@ -175,5 +184,5 @@ def _pending(cells: list[Cell]) -> list[Cell]:
 
 
 def _question(cell: Cell) -> tuple[str, bool]:
-    peer = PEERS.get(cell.contender)
-    return CASES[cell.case].peer_case, peer is None or peer.entropy
+    case, peer = CASES[cell.case], PEERS.get(cell.contender)
+    return case.peer_case, case.entropy and (peer is None or peer.entropy)

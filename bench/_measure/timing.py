@@ -31,10 +31,16 @@ def burst(call: Callable[[], object], seconds: float, place: Place) -> float:
     return 1e3 * _clock(call, calls, place) / calls
 
 
+def one_call(call: Callable[[], object], place: Place) -> float:
+    """Milliseconds for one call. On a GPU too, this includes the time that the host takes."""
+    return 1e3 * _clock(call, 1, place)
+
+
 def _clock(call: Callable[[], object], calls: int, place: Place) -> float:
     """Seconds for `calls` calls in a row, on the slowest rank."""
     if place.on_gpu:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda.current_stream().synchronize()  # or earlier work would hide the host's time
         start.record()
         for _ in range(calls):
             call()

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .._cases import STUDIES
 from .._results import FLOOR, OURS, Cell, Run
+from .._studies import MAIN, STUDIES
 from .tables import label
 
 
 def curves(run: Run) -> dict[tuple[str, str], list[Cell]]:
     """The timed cells at the swept head by (case, contender), in order of tokens."""
     swept = [cell for cell in run.cells if cell.study in STUDIES and STUDIES[cell.study].plotted]
+    points = [cell for cell in run.cells if cell.study == MAIN] + swept
     found = {}
     for case, contender in dict.fromkeys((cell.case, cell.contender) for cell in swept):
         by_tokens: dict[int, Cell] = {}
-        for cell in run.cells:
-            if (cell.shape.name, cell.case, cell.contender) == (
-                swept[0].shape.name,
-                case,
-                contender,
-            ) and cell.ms:
+        for cell in points:
+            if (cell.shape.name, cell.case, cell.contender) == (swept[0].shape.name, case, contender) and cell.ms:
                 by_tokens.setdefault(cell.shape.tokens, cell)
         if by_tokens:
             found[case, contender] = [by_tokens[tokens] for tokens in sorted(by_tokens)]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from .._cases import CASES, MAIN, STUDIES
-from .._measure.timing import MIB
+from .._cases import CASES
 from .._results import OURS, Cell, Run
+from .._studies import MAIN, STUDIES
 
 
 @dataclass(frozen=True)
@@ -35,33 +36,37 @@ def speed(run: Run, cell: Cell) -> Verdict:
     return Verdict(value, limits.get(cell.shape.name) if judged(run) else None)
 
 
+def duration(run: Run, cell: Cell) -> Verdict:
+    return Verdict(cell.ms, CASES[cell.case].targets.ms if judged(run) else None)
+
+
 def memory(run: Run, cell: Cell) -> Verdict:
-    hidden_size = cell.shape.tokens * cell.shape.hidden / MIB
-    if CASES[cell.case].one_pass:  # with an fp32 dW, since the suite's weight has no main_grad
-        limit = 1280 + 6 * hidden_size + 4 * cell.shape.vocab * cell.shape.hidden / MIB
-    elif CASES[cell.case].backward:
-        limit = 320 + 6 * hidden_size
-    else:
-        limit = 64 + 2 * hidden_size
-    return Verdict(cell.extra_mib, limit if judged(run) else None)
+    return Verdict(cell.extra_mib, CASES[cell.case].targets.extra_mib(cell.shape) if judged(run) else None)
 
 
 def error(run: Run, cell: Cell, *, gradients: bool) -> Verdict:
-    """The worst of the cell's outputs, or of its gradients."""
-    found = [value for name, value in cell.errors.items() if name.startswith("d_") == gradients]
-    worst = max((float("inf") if value is None else value for value in found), default=None)
+    """The worst of the cell's outputs, or of its gradients. One that misses its target is worse than any other."""
     targets = CASES[cell.case].targets
-    limit = targets.gradient_error if gradients else targets.output_error
-    return Verdict(worst, limit if judged(run) else None)
+    gradient_limits = {"d_hidden": targets.d_hidden_error, "d_weight": targets.d_weight_error}
+    found = [
+        Verdict(
+            math.inf if value is None else value,
+            gradient_limits.get(name, targets.output_error) if judged(run) else None,
+        )
+        for name, value in cell.errors.items()
+        if (name in gradient_limits) == gradients
+    ]
+    return max(found, key=lambda verdict: (verdict.met is False, verdict.value), default=Verdict(None, None))
 
 
 def best_rival(run: Run, cell: Cell) -> Cell | None:
-    """The fastest peer that does like work: it has entropy, and no full logits where we pay to avoid them."""
+    """The fastest peer that does like work, or the one that the cell's study names."""
     case = CASES[cell.case]
-    rivals = [
-        run.find(cell.shape, case.peer_case, name)
-        for name, peer in run.peers.items()
-        if peer.entropy and not (peer.full_logits and case.recomputes_logits)
-    ]
+    if cell.study == MAIN:
+        peers = run.peers.items()
+        names = [name for name, peer in peers if case.is_like_work(entropy=peer.entropy, full_logits=peer.full_logits)]
+    else:
+        names = [name for name in run.peers if name == STUDIES[cell.study].rival]
+    rivals = [run.find(cell.shape, case.peer_case, name) for name in names]
     timed = [rival for rival in rivals if rival and rival.ratio]
     return min(timed, key=lambda rival: rival.ratio or 0.0, default=None)

@@ -15,13 +15,14 @@ from logitless.bench._shapes import Shape
 SAMPLE = Path(__file__).parent / "data" / "bench_v1.json"  # a real CPU run; never regenerate it
 CPU = Place(torch.device("cpu"))
 TINY = Shape("32x16x96", 32, 16, 96)
-QUICK = ["--shapes", TINY.name, "--seconds", "1e-6", "--rounds", "1"]
+TINY_TEACHER = Shape("32x16x96x24", 32, 16, 96, teacher_hidden=24)
+QUICK = ["--seconds", "1e-6", "--rounds", "1"]
 ROOT = Path(__file__).parents[2]
 
 
-def bench(tmp_path, *flags):
+def bench(tmp_path, *flags, data=("--shapes", TINY.name)):
     path = tmp_path / "run.json"
-    status = main([*QUICK, "--in-process", "--json", str(path), *flags])
+    status = main([*QUICK, *map(str, data), "--in-process", "--json", str(path), *flags])
     return status, load(path)
 
 

@@ -7,7 +7,7 @@ from logitless.bench._report import verdicts
 from logitless.bench._report.plot import curves
 from logitless.bench._report.tables import render
 from logitless.bench._results import Cell, Hardware, PeerInfo, Run, load
-from logitless.bench._shapes import SHAPES
+from logitless.bench._shapes import SHAPES, TEACHER_SHAPES, Shape
 from tests.bench.support import SAMPLE
 
 A, _, C, _, _ = SHAPES
@@ -79,3 +79,43 @@ def test_rates_come_from_the_median_round():
     table = render(gpu_run(cell("forward", 0, times_ms=[900.0, 20.0, 10.0])))
     row = [text.strip() for text in table.splitlines()[-1].split("|")]
     assert row[4:8] == ["20.00", "0.200", "500", "50000"]
+
+
+def test_without_entropy_in_the_case_a_peer_without_it_does_like_work():
+    ours = cell("cross-entropy", 102)
+    run = gpu_run(ours, cell("cross-entropy", 101, "cut-cross-entropy"), cell("cross-entropy", 118, "torch.compile"))
+    assert "cut-cross-entropy 1.010 **missed**" in render(run)
+    assert "(no entropy)" not in render(run)
+
+
+def test_a_small_step_is_held_to_plain_pytorch_though_that_has_full_logits():
+    small = {"shape": C.with_tokens(48), "study": "small-graph"}
+    run = gpu_run(cell("graphed-step", 150, **small), cell("graphed-step", 140, "torch", **small))
+    run.peers["torch"] = PeerInfo("", entropy=True, full_logits=True)
+    assert "1.500 ≤ 1.60 met" in render(run) and "torch 1.400 **missed**" in render(run)
+
+
+def test_the_first_step_is_judged_by_its_time():
+    table = render(gpu_run(cell("first-step", 25_000, study="first-step", floor_ms=None)))
+    assert "25000.00 > 12000 **missed**" in table and "Targets: 0 met, 1 missed." in table
+
+
+def test_sparse_is_judged_by_the_width_of_real_data_and_over_the_step_on_random_data():
+    real = [cell("sparse", 60, shape=Shape(f"real-{h}", 16384, h, 100352, data="rollouts")) for h in (4096, 1024, 576)]
+    random = cell("sparse-random", 138)
+    run = gpu_run(*real, cell("step", 135), random)
+    assert [verdicts.speed(run, each).met for each in (*real, random)] == [False, True, None, True]
+
+
+def test_a_gradient_that_misses_is_shown_even_if_the_other_has_the_larger_error():
+    sparse = cell("sparse", 50, errors={"d_hidden": 9e-3, "d_weight": 6e-3})
+    assert verdicts.error(gpu_run(), sparse, gradients=True) == verdicts.Verdict(6e-3, 5e-3)
+
+
+def test_the_teachers_targets():
+    _, shape = TEACHER_SHAPES
+    cells = [cell(case, 125, shape=shape, extra_mib=960) for case in ("reverse-kl", "reverse-kl-one-pass", "jsd")]
+    run = gpu_run(*cells, cell("jsd", 226, "liger", shape), cell("jsd", 121, "torch.compile", shape))
+    assert [verdicts.speed(run, each).met for each in cells] == [True, False, None]
+    assert [verdicts.memory(run, each).met for each in cells] == [False, True, False]
+    assert verdicts.best_rival(run, cells[2]).contender == "liger"

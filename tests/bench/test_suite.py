@@ -13,24 +13,36 @@ from logitless.bench import demo
 from logitless.bench.__main__ import main
 from logitless.bench._cases import CASES
 from logitless.bench._measure import calls, peers, timing
+from logitless.bench._measure.peer_calls import plain_log_probs
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.plan import plan
-from logitless.bench._measure.runner import Check, Isolated
+from logitless.bench._measure.runner import Check, Isolated, Runner
 from logitless.bench._results import Failure, load
-from logitless.bench._shapes import SHAPES, Shape
-from tests.bench.support import CPU, QUICK, TINY, bench, python
+from logitless.bench._shapes import GPU_SHAPES, SHAPES, Shape
+from logitless.bench._studies import STUDIES
+from tests.bench.support import CPU, QUICK, TINY, TINY_TEACHER, bench, python
+
+BOTH_SHAPES = ["--shapes", f"{TINY.name},{TINY_TEACHER.name}"]
 
 
 def check_accuracy(run):
-    options = {"sum-p-squared": "sum_p_squared", "score-ids": "scores", "top-64": "top_log_probs"}
+    """Every cell of logitless ran, and each of its results was compared with fp64 and found close."""
+    fields = {"sum-p-squared": "sum_p_squared", "score-ids": "scores", "top-64": "top_log_probs"}
+    fields |= {"logsumexp": "logsumexp", "mean-logit": "mean_logit"}
     ours = [cell for cell in run.cells if cell.contender == "logitless"]
-    assert {cell.case for cell in ours} == set(CASES)
+    assert {cell.case for cell in ours} >= {name for name, case in CASES.items() if case.group and not case.real_data}
     for cell in ours:
+        case = CASES[cell.case]
+        if (case.graphed or case.held_processors) and not torch.cuda.is_available():
+            assert (cell.status, cell.detail) == ("skipped", "the case needs a GPU")
+            continue
         assert cell.status == "ok", cell
-        assert {"log_probs", options.get(cell.case, "log_probs")} <= set(cell.errors)
-        assert ("d_hidden" in cell.errors) == CASES[cell.case].backward
+        assert {"log_probs", fields.get(cell.case, "log_probs")} <= set(cell.errors)
+        assert cell.work_kept == (1 if cell.case == "sparse-random" else None)
+        assert ("divergence" in cell.errors) == case.has_teacher
+        assert ("d_hidden" in cell.errors) == case.backward
         if cell.study == "main":
-            assert ("d_weight" in cell.errors) == (CASES[cell.case].backward and cell.case != "frozen")
+            assert ("d_weight" in cell.errors) == (case.backward and cell.case != "frozen")
         for name, error in cell.errors.items():
             if cell.case == "logit-dtype":
                 assert 1e-3 < error < 0.1
@@ -40,11 +52,13 @@ def check_accuracy(run):
 
 def test_every_case_is_timed_and_agrees_with_fp64(tmp_path):
     path = tmp_path / "run.json"
-    table = python("-m", "logitless.bench", *QUICK, "--contenders", "logitless", "--json", str(path))
+    table = python("-m", "logitless.bench", *QUICK, *BOTH_SHAPES, "--contenders", "logitless", "--json", str(path))
     run = load(path)
     check_accuracy(run)
-    assert {cell.study for cell in run.cells} == {"main", "small", "memory", "sweep"}
-    assert all((cell.ratio is None) == (cell.study == "memory") for cell in run.cells)
+    assert {cell.study for cell in run.cells} == {"main", *STUDIES}
+    ran = [cell for cell in run.cells if cell.status == "ok"]
+    assert all((cell.ms is None) == (cell.study == "memory") for cell in ran)
+    assert all((cell.ratio is None) == (cell.study in ("memory", "first-step")) for cell in ran)
     assert run.versions["torch"].startswith(torch.__version__.split("+")[0])
     assert ("No GPU was used" in table) != torch.cuda.is_available()
 
@@ -53,8 +67,8 @@ def test_every_case_is_timed_and_agrees_with_fp64(tmp_path):
 def test_torchrun_measures_the_vocab_parallel_op(tmp_path):
     path = tmp_path / "run.json"
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    flags = ["--cases", "targets,options", "--contenders", "logitless,torch", "--json", str(path)]
-    table = python(*launcher, "--nproc-per-node", "2", "-m", "logitless.bench", *QUICK, *flags)
+    flags = ["--cases", "targets,options,skipping,teacher", "--contenders", "logitless,torch", "--json", str(path)]
+    table = python(*launcher, "--nproc-per-node", "2", "-m", "logitless.bench", *QUICK, *BOTH_SHAPES, *flags)
     run = load(path)
     check_accuracy(run)
     assert table.count("vocab-parallel over 2 ranks") == 1
@@ -63,11 +77,11 @@ def test_torchrun_measures_the_vocab_parallel_op(tmp_path):
 
 def test_a_peer_is_checked_against_the_work_that_it_does(tmp_path, monkeypatch):
     def peer(score, **fields):
-        return replace(peers.PEERS["torch"], load=lambda place: score, **fields)
+        return replace(peers.PEERS["torch"], log_probs=lambda case, place: score, **fields)
 
     monkeypatch.setattr(calls, "_load", calls._load.__wrapped__)
-    monkeypatch.setitem(peers.PEERS, "trl", peer(lambda *x: (peers.plain(*x)[0], None), entropy=False))
-    monkeypatch.setitem(peers.PEERS, "liger", peer(lambda *x: tuple(-y for y in peers.plain(*x))))
+    monkeypatch.setitem(peers.PEERS, "trl", peer(lambda *x: plain_log_probs(*x, entropy=False), entropy=False))
+    monkeypatch.setitem(peers.PEERS, "liger", peer(lambda *x: {name: -y for name, y in plain_log_probs(*x).items()}))
     _, run = bench(tmp_path, "--cases", "step,masked", "--contenders", "torch,trl,liger", "--rounds", "2")
     for case in ("step", "masked"):
         right, no_entropy, wrong = (run.find(TINY, case, name) for name in ("torch", "trl", "liger"))
@@ -84,10 +98,10 @@ def install_peer(monkeypatch, error, after=0):
     def score(*inputs):
         if next(allowed, None) is None:
             raise error
-        return peers.plain(*inputs)
+        return plain_log_probs(*inputs)
 
     monkeypatch.setattr(calls, "_load", calls._load.__wrapped__)
-    monkeypatch.setitem(peers.PEERS, "trl", replace(peers.PEERS["torch"], load=lambda place: score))
+    monkeypatch.setitem(peers.PEERS, "trl", replace(peers.PEERS["torch"], log_probs=lambda case, place: score))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +146,7 @@ def test_an_interrupted_run_keeps_what_it_had(tmp_path, monkeypatch):
 
 
 def test_cells_past_the_time_limit_are_labelled(tmp_path):
-    status, run = bench(tmp_path, "--contenders", "logitless", "--time-limit", "1e-9")
+    status, run = bench(tmp_path, "--contenders", "logitless", "--cases", "targets,sweep", "--time-limit", "1e-9")
     assert status == 0
     assert {cell.status for cell in run.cells} == {"not run"}
 
@@ -179,15 +193,52 @@ def test_flops_count_only_the_work_that_is_needed():
     expected = {"forward": 1, "step": 3, "one-pass": 3, "masked": 1.5, "zero-grad": 2, "frozen": 2}
     assert {name: CASES[name].flops(TINY) / matmul for name in expected} == expected
     assert CASES["masked"].scored(TINY) == 16
+    assert CASES["jsd"].flops(TINY_TEACHER) == 3 * matmul + 2 * 32 * 24 * 96
 
 
 def test_the_cells_that_targets_rest_on_come_first():
-    first, *later = plan(SHAPES, [*CASES, "small", "memory", "sweep"], ["logitless", "torch", "liger"], rounds=3)
-    assert [heat.shape for heat in first[:10:2]] == list(SHAPES)
-    assert [heat.shape.tokens for heat in first[10:]] == [16, 32, 64, 128, 256, 163840, 1024, 4096, 32768]
-    contenders = [{cell.contender for heat in stage for cell in heat.cells} for stage in later]
-    assert contenders == [{"floor", "liger"}] + [{"floor", "torch"}] * 15
-    assert first[15].floor is None  # its logits would not fit
+    names = [name for name, case in CASES.items() if case.group] + list(STUDIES)
+    first, like_work, *rest = plan(GPU_SHAPES, names, ["logitless", "torch", "liger", "quack"], rounds=3)
+    assert [heat.shape.name for heat in first[:12]] == list("AABBCCDDEEFG")
+    assert [heat.cells[0].study for heat in first].count("main") == 12
+    assert {(cell.case, cell.contender) for heat in like_work for cell in heat.cells if heat.floor != cell} == {
+        *((case, "liger") for case in ("masked", "zero-grad", "frozen", "forward-kl", "jsd")),
+        *(("cross-entropy", peer) for peer in ("torch", "liger", "quack")),
+    }
+    assert all({cell.contender for cell in heat.cells} == {"floor", "torch"} for stage in rest for heat in stage)
+
+
+@pytest.mark.parametrize(
+    ("study", "heads", "tokens", "contenders"),
+    [
+        ("small", "A", [16, 32, 64, 128, 256], ["floor", "logitless"]),
+        ("small-step", "AC", [1, 16, 48, 256, 2048], ["floor", "logitless", "torch"]),
+        ("small-graph", "AC", [16, 48, 256, 2048], ["floor", "logitless", "torch"]),
+        ("busy", "A", [16384], ["floor", "logitless"]),
+        ("first-step", "A", [16384], ["logitless"]),
+        ("memory", "A", [163840], ["logitless"] * 4),  # the floor's logits would not fit
+        ("sweep", "A", [1024, 4096, 32768, 16384], ["floor", "logitless", "logitless", "torch", "liger"]),
+    ],
+)
+def test_what_a_study_runs(study, heads, tokens, contenders):
+    (heats,) = plan(SHAPES, [study], ["logitless", "torch", "liger", "quack"], rounds=3)
+    assert [(heat.shape.name, heat.shape.tokens) for heat in heats] == [(head, n) for head in heads for n in tokens]
+    for heat in heats:
+        assert [cell.contender for cell in heat.cells] == contenders
+        assert heat.floor is None or heat.floor.case == heat.cells[1].case  # so it runs under the same conditions
+
+
+def test_the_first_step_is_one_call_with_an_empty_cache(tmp_path, monkeypatch):
+    seen = []
+
+    def look(*arguments):
+        seen.append(os.listdir(os.environ["TRITON_CACHE_DIR"]))
+
+    (tmp_path / "kernel.cubin").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(calls, "_two_pass", look)
+    assert Runner("logitless", CPU).ask("time_first_call", TINY, "first-step") > 0
+    assert seen == [[]]
 
 
 @pytest.mark.parametrize(
@@ -198,6 +249,19 @@ def test_the_cells_that_targets_rest_on_come_first():
         ("--cases fast", "--cases got 'fast'"),
         ("--contenders me", "--contenders got 'me'"),
         ("--contenders torch --cases small", "only logitless runs"),
+        ("--contenders quack --cases forward", "peers other than those chosen"),
+        ("--cases sparse", "needs real activations; give --model or --activations"),
+        ("--cases teacher --shapes A", "needs a shape with a teacher"),
+        ("--cases forward,jsd --shapes F", "--cases got forward, which needs random data on a shape without"),
+        ("--cases jsd --model any", "needs a shape with a teacher"),
+        ("--model any --shapes A", "--model and --shapes each say what the data is"),
+        ("--model any --activations a.pt", "--model and --activations each say"),
+        ("--activations a.pt --load a.json", "--activations and --load each say"),
+        ("--activations no-such.pt", "give a file that exists"),
+        ("--tokens 8", "with --model or --activations"),
+        ("--model any --tokens 0", "--tokens got 0"),
+        ("--save-activations a.pt", "give --model too"),
+        ("--model any --save-activations a.pt --json ./a.pt", "would overwrite the activations"),
         ("--rounds 0", "--rounds got 0"),
         ("--seconds nan", "--seconds got nan"),
         ("--json no/such/run.json", "a folder that exists"),
