@@ -15,7 +15,6 @@ import gc
 import importlib.util
 import io
 import json
-import math
 import statistics
 import tempfile
 import traceback
@@ -31,6 +30,7 @@ import torch.distributed as dist
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.timing import MIB, burst, peak_bytes
 from logitless.bench._report.markdown import table
+from logitless.bench.trainers._verl_batch import ppo_batch
 
 # In this order, since the adapter stays on once it has been imported.
 PATHS: dict[str, dict[str, Any]] = {
@@ -65,32 +65,18 @@ def build_engine(checkpoint: str, strategy: str, packed: bool, settings: dict[st
     return engine
 
 
-def build_batch(engine: Any, samples: int, length: int, prompt_share: float) -> Any:
-    from tensordict import TensorDict
-    from verl.utils.tensordict_utils import assign_non_tensor
-
-    torch.manual_seed(1 + dist.get_rank())
-    vocab = engine.model_config.hf_config.vocab_size
-    ids, prompt = torch.randint(vocab, (samples, length)), max(1, int(prompt_share * length))
-    responses = ids[:, prompt:]
-    fields = {
-        "input_ids": torch.nested.as_nested_tensor(list(ids), layout=torch.jagged),
-        "position_ids": torch.nested.as_nested_tensor([torch.arange(length)] * samples, layout=torch.jagged),
-        "prompts": ids[:, :prompt],
-        "responses": responses,
-        "attention_mask": torch.ones_like(ids),
-        "response_mask": torch.ones_like(responses),
-        "loss_mask": torch.ones_like(responses),
-        "advantages": torch.randn(responses.shape),
-        "old_log_probs": torch.full(responses.shape, -math.log(vocab)),
-    }
-    batch = TensorDict(fields, batch_size=samples)
-    assign_non_tensor(batch, temperature=0.8, calculate_entropy=True, global_batch_size=samples * dist.get_world_size())
-    assign_non_tensor(batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=samples)
-    assign_non_tensor(
-        batch, use_remove_padding=engine.use_remove_padding, use_fused_kernels=engine.model_config.use_fused_kernels
+def build_batch(engine: Any, args: argparse.Namespace) -> Any:
+    """One micro-batch, with the flags that verl's TrainingWorker would add."""
+    return ppo_batch(
+        args.samples,
+        args.length,
+        engine.model_config.hf_config.vocab_size,
+        args.prompt_share,
+        use_dynamic_bsz=False,
+        micro_batch_size_per_gpu=args.samples,
+        use_remove_padding=engine.use_remove_padding,
+        use_fused_kernels=engine.model_config.use_fused_kernels,
     )
-    return batch
 
 
 def measure(engine: Any, batch: Any, seconds: float, place: Place) -> dict[str, float]:
@@ -125,12 +111,11 @@ def run_paths(args: argparse.Namespace, checkpoint: str, packed: bool, place: Pl
         try:
             with restore_forward, contextlib.redirect_stdout(io.StringIO()):
                 engine = build_engine(checkpoint, args.strategy, packed, settings)
-                batch = build_batch(engine, args.samples, args.length, args.prompt_share)
-                row |= measure(engine, batch, 0.01 if args.tiny else 2.0, place)
+                row |= measure(engine, build_batch(engine, args), 0.01 if args.tiny else 2.0, place)
         except Exception:  # one path's failure must not cost the others their figures
             row["failed"] = traceback.format_exc(limit=-1)[-900:]
         rows.append(row)
-        engine = batch = None
+        engine = None
         gc.collect()
         torch.cuda.empty_cache()
     return rows

@@ -1,4 +1,4 @@
-"""Time and peak memory of verl's logits path: unfused, with verl's fused kernel, and with the adapter.
+"""Time and peak memory of the head in verl's Megatron engine: unfused, with verl's kernel, and with the adapter.
 
     python -m logitless.bench.verl_step
     python -m tests.support.no_gpu megatron bench/trainers/verl_step.py --tiny    # to try it without a GPU
@@ -10,7 +10,6 @@ pipeline stage with no layers, so only the head is left. Peak memory counts the 
 import argparse
 import gc
 import json
-import math
 import statistics
 import tempfile
 import traceback
@@ -28,6 +27,7 @@ from torch import Tensor
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.timing import MIB, burst, peak_bytes
 from logitless.bench.trainers import require_gpu
+from logitless.bench.trainers._verl_batch import ppo_batch
 
 PATHS = ("verl unfused", "logitless", "verl fused")  # the last may patch the model for good
 QWEN3_8B, TINY = (16384, 4096, 151936), (64, 128, 512)  # tokens, H, V
@@ -56,32 +56,6 @@ def build_model(tokens: int, width: int, vocab: int, device: torch.device) -> tu
     return Float16Module(config, model), hidden
 
 
-def build_batch(tokens: int, vocab: int, prompt_share: float, fused: bool) -> Any:
-    from tensordict import TensorDict
-    from verl.utils.tensordict_utils import assign_non_tensor
-
-    torch.manual_seed(1)
-    ids = torch.randint(vocab, (SAMPLES, tokens // SAMPLES))
-    prompt = max(1, int(prompt_share * ids.shape[1]))
-    responses = ids[:, prompt:]
-    fields = {
-        "input_ids": torch.nested.as_nested_tensor(list(ids), layout=torch.jagged),
-        "prompts": ids[:, :prompt],
-        "responses": responses,
-        "attention_mask": torch.ones_like(ids),
-        "response_mask": torch.ones_like(responses),
-        "loss_mask": torch.ones_like(responses),
-        "advantages": torch.randn(responses.shape),
-        "old_log_probs": torch.full(responses.shape, -math.log(vocab)),
-    }
-    batch = TensorDict(fields, batch_size=SAMPLES)
-    assign_non_tensor(batch, temperature=0.8, calculate_entropy=True, use_fused_kernels=fused)
-    assign_non_tensor(
-        batch, batch_num_tokens=responses.numel(), global_batch_size=SAMPLES, dp_size=1, num_micro_batch=1
-    )
-    return batch
-
-
 def build_step(path: str, model: Any, hidden: Tensor, prompt_share: float) -> Callable[[], dict[str, Any]]:
     from verl.workers.config import ActorConfig, McoreEngineConfig, MtpConfig
     from verl.workers.engine.megatron import MegatronEngineWithLMHead as Engine
@@ -107,7 +81,9 @@ def build_step(path: str, model: Any, hidden: Tensor, prompt_share: float) -> Ca
     loss_function = partial(ppo_loss, config=actor)
     postprocess = partial(engine.postprocess_micro_batch_func, forward_only=False, loss_function=loss_function)
     weight = model.module.output_layer.weight
-    batch = build_batch(len(hidden), len(weight), prompt_share, fused)
+    batch = ppo_batch(
+        SAMPLES, len(hidden) // SAMPLES, len(weight), prompt_share, use_fused_kernels=fused, num_micro_batch=1
+    )
 
     def step() -> dict[str, Any]:
         model.module.set_input_tensor(hidden)

@@ -33,6 +33,7 @@ def loss_function(name, strategy):
         "ppo": partial(losses.ppo_loss, config=actor),
         "sft": partial(losses.sft_loss, config=None),
         "own": lambda model_output, data, dp_group: (model_output["log_probs"].values().mean(), {}),
+        "own-distill": _own_distillation_loss,
         None: None,
     }[name]
 
@@ -92,6 +93,12 @@ def expected_positions(which):
         read[1][3:6] = False
         read[0][-1] = True
     return torch.cat(read) | (which == "all")
+
+
+def _own_distillation_loss(student_logits=None, model_output=None, **_):
+    if student_logits is not None:
+        return {"first": student_logits[..., 0].clone()}
+    return model_output["first"].values().mean(), {}
 
 
 def _nested(rows):

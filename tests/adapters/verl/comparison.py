@@ -5,11 +5,13 @@ import logging
 import warnings
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from logitless._hosts.logits import DeferredLogits
 from logitless.ops.warn import warn_once
 from tests.adapters.verl.batches import expected_positions
 
@@ -89,6 +91,14 @@ def adapter_says(warning=None, log=None):
     said = [str(w.message) for w in caught if str(w.message).startswith("logitless")]
     assert [warning in text for text in said] == [True] if warning else not said, said
     assert lines == ([log] if log else []), lines
+
+
+@contextlib.contextmanager
+def op_gets(**options):
+    """Within the block the op is called, and every call has these options."""
+    with mock.patch.object(DeferredLogits, "logprobs", autospec=True, side_effect=DeferredLogits.logprobs) as op:
+        yield
+    assert op.called and all(call.kwargs[name] == options[name] for call in op.call_args_list for name in options)
 
 
 def _as_list(values):

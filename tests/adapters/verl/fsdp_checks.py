@@ -18,7 +18,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 import logitless.adapters.verl  # noqa: F401 (`without_adapter` takes its patches off)
 from logitless._hosts.replaced import replaced
 from tests.adapters.verl import batches
-from tests.adapters.verl.comparison import adapter_says, assert_same, run_batch
+from tests.adapters.verl.comparison import adapter_says, assert_same, op_gets, run_batch
 from tests.adapters.verl.fsdp_engine import add_images, build_engine
 
 LOG_LINE = "logitless now computes the log-probs of verl's FSDP engine"
@@ -89,6 +89,18 @@ def compare_changed_logits():
     compare(prepare=clamp_logits, use_fused_kernels=True, warning="go through `clamp`", fused=False)
 
 
+def compare_without_output_embeddings():
+    with mock.patch.object(Qwen3ForCausalLM, "get_output_embeddings", lambda model: None):
+        compare("all", warning="get_output_embeddings() returns None", fused=False)
+
+
+def takes_skip_mass():
+    with op_gets(skip_mass=1e-6):
+        compare(fused_kernel_options={"skip_mass": 1e-6})
+    with pytest.raises(ValueError, match="skip_mass must be at least 0 and less than 1, got 1"):
+        build_engine(fused_kernel_options={"skip_mass": 1})
+
+
 def compare_value_model():
     def loss(model_output, data, dp_group):
         return model_output["values"].values().square().mean(), {}
@@ -99,16 +111,6 @@ def compare_value_model():
         got = step(loss, model_type="value_model")
     assert list(got.outputs) == ["values"]
     assert_same(got, want, "all")
-
-
-def compare_own_distillation_loss():
-    def loss(student_logits=None, model_output=None, **_):
-        if student_logits is not None:
-            return {"first": student_logits[..., 0].clone()}
-        return model_output["first"].values().mean(), {}
-
-    batch = {"distillation_use_topk": True}
-    compare("all", ["first"], "takes the student's logits", fused=False, loss=loss, batch=batch)
 
 
 def compare_replaced_top_k_loss():

@@ -15,7 +15,7 @@ from verl.workers.config import MtpConfig
 
 from tests.adapters.verl import megatron_engine as verl_engine
 from tests.adapters.verl.batches import VOCAB, loss_function, make_batch
-from tests.adapters.verl.comparison import TOLERANCE, adapter_says, assert_same, run_batch
+from tests.adapters.verl.comparison import TOLERANCE, adapter_says, assert_same, op_gets, run_batch
 from tests.adapters.verl.megatron_engine import build_engine, model_config
 from tests.megatron import models as megatron_models
 
@@ -114,6 +114,22 @@ def compare_low_rank_head():
     compare(head=LowRankHead, warning="LowRankHead", use_fused_kernels=True, batch={"temperature": 0.7})
 
 
+def takes_skip_mass():
+    with op_gets(skip_mass=1e-6):
+        compare(options={"skip_mass": 1e-6})
+    with pytest.raises(ValueError, match="skip_mass must be at least 0 and less than 1, got 1"):
+        build_engine(megatron_models.build_gpt(), model_config(fused_kernel_options={"skip_mass": 1}))
+
+
+def compare_on_a_later_verl():
+    with mock.patch("verl.__version__", "0.10.0"):
+        want = step(stock=True)
+        with adapter_says("it has not been checked against verl 0.10.0", LOG_LINE):
+            got = step(stock=False)
+    assert not got.made_logits
+    assert_same(got, want, "all")
+
+
 def compare_value_model():
     def head(layer):
         return ValueHead(layer.input_size, 1).to(layer.weight)
@@ -122,16 +138,6 @@ def compare_value_model():
         return model_output["values"].values().square().mean(), {}
 
     compare(head=head, loss=loss, value_model=True, use_fused_kernels=True, scored="all", outputs=["values"])
-
-
-def compare_own_distillation_loss():
-    def loss(student_logits=None, model_output=None, **_):
-        if student_logits is not None:
-            return {"first": student_logits[..., 0].clone()}
-        return model_output["first"].values().mean(), {}
-
-    batch = {"distillation_use_topk": True}
-    compare(loss=loss, batch=batch, scored="all", outputs=["first"], warning="takes the student's logits")
 
 
 def compare_wrapped_loss():

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from logitless.ops.backends import choice
-from tests.adapters.verl.versions import from_0_8, from_0_9
+from tests.adapters.verl.versions import VERL, from_0_8, from_0_9
 from tests.support.no_gpu import verl as no_gpu
 from tests.support.ranks import own_ranks
 
@@ -34,6 +34,8 @@ def _call(name, interpret=False, **kwargs):
 
             if not interpret:
                 stack.enter_context(mock.patch.object(choice, "_obstacle", lambda device: "not asked for"))
+        if VERL < (0, 8) and kwargs.get("dtype") != "bf16":  # it autocasts an fp32 model to bf16 too
+            stack.enter_context(mock.patch("torch.autocast", lambda *args, **kwargs: contextlib.nullcontext()))
         return getattr(importlib.import_module("tests.adapters.verl.fsdp_checks"), name)(**kwargs)
 
 
@@ -71,10 +73,25 @@ def test_use_fused_kernels_changes_nothing(compare, backend):
     compare(model="softcap", use_fused_kernels=True, fused_kernel_options={"impl_backend": backend})
 
 
-@pytest.mark.parametrize(("model", "tied"), [("softcap", True), ("scale", False), ("bias", False)])
+@pytest.mark.parametrize(
+    ("model", "tied"), [("softcap", True), ("scale", False), pytest.param("bias", False, marks=from_0_9)]
+)
 @strategies
 def test_what_the_model_does_to_its_logits(compare, strategy, model, tied):
     compare(strategy=strategy, model=model, tied=tied)
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param({"use_no_sync_for_gradient_accumulation": False}, id="sync-each-micro-batch", marks=from_0_9),
+        pytest.param({"reshard_after_forward": False, "use_orig_params": True}, id="zero2"),
+        pytest.param({"wrap_policy": {"min_num_params": 1000}, "forward_prefetch": True}, id="head-wrapped-alone"),
+    ],
+)
+@strategies
+def test_ways_to_shard(compare, strategy, engine):
+    compare(strategy=strategy, model="scale", engine=engine)
 
 
 @strategies
@@ -152,7 +169,12 @@ def test_distillation_alone_returns_no_log_probs(compare):
 
 
 @from_0_8
-@pytest.mark.parametrize("name", ["own_distillation_loss", "replaced_top_k_loss", "registered_distillation_mode"])
+def test_own_distillation_loss_gets_logits(compare):
+    compare(loss="own-distill", batch=TOP_K, scored="all", warning="takes the student's logits", fused=False)
+
+
+@from_0_8
+@pytest.mark.parametrize("name", ["replaced_top_k_loss", "registered_distillation_mode"])
 def test_a_distillation_loss_that_is_not_verls(check, name):
     check(f"compare_{name}")
 
@@ -175,6 +197,14 @@ def test_a_top_k_loss_that_was_not_checked_gets_logits(check):
     module = "verl.trainer.distillation.fsdp.losses"
     settings = {"loss": "distill", "batch": TOP_K, "scored": "all", "fused": False}
     check("compare_unchecked", module=module, warning=f"{module} differs", **settings)
+
+
+def test_a_model_that_names_no_output_layer_gets_logits(check):
+    check("compare_without_output_embeddings")
+
+
+def test_skip_mass_reaches_the_op(check):
+    check("takes_skip_mass")
 
 
 def test_value_model_is_left_alone(check):

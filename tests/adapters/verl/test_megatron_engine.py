@@ -134,13 +134,22 @@ def test_head_with_lora_runs_for_real():
 
 @from_0_8
 def test_own_distillation_loss_gets_logits():
-    check("compare_own_distillation_loss")
+    batch = {"distillation_use_topk": True}
+    compare(loss="own-distill", batch=batch, scored="all", outputs=["first"], warning="takes the student's logits")
 
 
 @from_0_9
 @pytest.mark.parametrize("before_the_adapter", [False, True])
 def test_own_logits_processor_is_kept(before_the_adapter):
     check("compare_own_processor", before_the_adapter=before_the_adapter)
+
+
+def test_skip_mass_reaches_the_op():
+    check("takes_skip_mass")
+
+
+def test_a_verl_that_was_not_checked_gets_every_token():
+    check("compare_on_a_later_verl")
 
 
 def test_a_wrapper_of_verls_loss_gets_every_token():

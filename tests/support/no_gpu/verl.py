@@ -49,5 +49,11 @@ def install():
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor  # FSDP offloads a reference model
     dist.all_to_all = _all_to_all
     dist.init_process_group = functools.partial(_init_with_gloo, dist.init_process_group)
-    if importlib.util.find_spec("verl.plugin"):  # before 0.9, verl falls back to torch.cpu by itself
+    if importlib.util.find_spec("verl.plugin"):
         _set_cpu_platform()
+    else:  # before 0.9, verl falls back to torch.cpu by itself, but finds no engine for it
+        from verl.workers.engine import EngineRegistry
+
+        for backends in EngineRegistry._engines.values():
+            for name in ("fsdp", "fsdp2"):
+                backends[name]["cpu"] = backends[name]["cuda"]

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from logitless._hosts.linear_head import HeadCall
 from logitless._hosts.replaced import origin, replaced
@@ -19,7 +19,7 @@ from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_once
 
 from ._host import VERL, announce, warn_full_logits
-from ._request import FLAGS, Request
+from ._request import FLAGS, Options, Request
 
 ENGINE_MODULE = "verl.workers.engine.fsdp.transformer_impl"
 # The settings of a batch that verl's `prepare_model_outputs` reads, and that `_Step` honours in its place.
@@ -45,6 +45,7 @@ def patch_engine(module: ModuleType) -> None:
     def build_module(engine: Any) -> Any:
         if not serves(engine):
             return stock_build(engine)
+        Options.of(engine)  # refuses a bad one now, and not after the first rollout
         # verl's fused option would give the model's class a forward that never calls the head.
         engine.engine_config.use_fused_kernels = False
         with replaced(engine.model_config, "use_fused_kernels", False):
@@ -55,14 +56,16 @@ def patch_engine(module: ModuleType) -> None:
         if not serves(engine):
             return stock_step(engine, micro_batch, loss_function, *args, **kwargs)
         module.tu.assign_non_tensor(micro_batch, use_fused_kernels=False)
-        request = Request("FSDP", micro_batch, loss_function, engine.model_config.fused_kernel_options or {})
+        request = Request("FSDP", micro_batch, loss_function, Options.of(engine))
         _refuse_unknown_settings(engine, micro_batch)
-        if reason := request.why_logits_needed():
+        lm = _language_model(engine.module)
+        reason = "the model's get_output_embeddings() returns None" if lm is None else request.why_logits_needed()
+        if reason:
             warn_full_logits(reason)
             return stock_step(engine, micro_batch, loss_function, *args, **kwargs)
 
         with ExitStack() as stack:
-            step = _Step(engine, request, stack)
+            step = _Step(engine, lm, request, stack)
             stack.enter_context(replaced(engine, "prepare_model_inputs", step.prepare_model_inputs))
             stack.enter_context(replaced(engine, "prepare_model_outputs", step.prepare_model_outputs))
             result = stock_step(engine, micro_batch, loss_function, *args, **kwargs)
@@ -82,6 +85,14 @@ def _check_seams(module: ModuleType) -> None:
     VERL.require(module.FSDPEngineWithLMHead, "prepare_model_outputs", "output")
 
 
+def _language_model(model: nn.Module) -> Any:
+    """The outermost Transformers model that names its output layer, under FSDP's and PEFT's wrappers."""
+    from transformers import PreTrainedModel
+
+    models = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return next((lm for lm in models if lm.get_output_embeddings() is not None), None)
+
+
 def _refuse_unknown_settings(engine: Any, batch: Any) -> None:
     """A later verl may take more from its logits when the batch says so. Its code then names that setting."""
     named = inspect.unwrap(engine.prepare_model_outputs).__code__.co_consts
@@ -93,14 +104,12 @@ def _refuse_unknown_settings(engine: Any, batch: Any) -> None:
 class _Step:
     """One micro-batch. verl calls the two methods before and after the model."""
 
-    def __init__(self, engine: Any, request: Request, stack: ExitStack) -> None:
-        self.engine, self.request, self.stack = engine, request, stack
+    def __init__(self, engine: Any, lm: Any, request: Request, stack: ExitStack) -> None:
+        self.engine, self.lm, self.request, self.stack = engine, lm, request, stack
         self.stock_prepare = engine.prepare_model_inputs
         self.ran = False
 
     def prepare_model_inputs(self, micro_batch: Any) -> Any:
-        from transformers import PreTrainedModel
-
         request = self.request
         request.batch = micro_batch  # now on the device
         model_inputs, output_args = self.stock_prepare(micro_batch=micro_batch)
@@ -123,8 +132,7 @@ class _Step:
         teacher = {name: self.layout.lay_out(x.values()) for name, x in request.teacher().items()}
         temperature = temperature.clamp(min=MIN_TEMPERATURE) * scored
 
-        lm = next(module for module in self.engine.module.modules() if isinstance(module, PreTrainedModel))
-        self.call = HeadCall(lm, lambda logits: request.score(logits, label, temperature, **teacher))
+        self.call = HeadCall(self.lm, lambda logits: request.score(logits, label, temperature, **teacher))
         self.stack.enter_context(self.call)
         return model_inputs, output_args
 

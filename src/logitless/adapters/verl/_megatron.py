@@ -23,7 +23,7 @@ from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_once
 
 from ._host import VERL, announce, warn_full_logits
-from ._request import FLAGS, Request
+from ._request import FLAGS, Options, Request
 
 ENGINE_MODULE = "verl.workers.engine.megatron.transformer_impl"
 _GETTERS = ("get_mcore_engine_forward_fn", "get_mcore_forward_no_padding_fn")  # from 0.8; 0.7
@@ -42,6 +42,7 @@ def patch_engine(module: ModuleType) -> None:
         if engine.is_value_model:
             stock_enable(engine)
         else:
+            Options.of(engine)  # refuses a bad one now, and not after the first rollout
             engine._logitless_may_use_verls_kernel = engine.engine_config.use_fused_kernels
             engine.engine_config.use_fused_kernels = False
 
@@ -52,7 +53,7 @@ def patch_engine(module: ModuleType) -> None:
         run = functools.partial(stock_step, engine, iter([batch]), model, *args, **kwargs)
         postprocess = kwargs.get("postprocess_micro_batch_func") or args[-1]
         loss_function = getattr(postprocess, "keywords", {}).get("loss_function", postprocess)
-        request = Request("Megatron", batch, loss_function, engine.model_config.fused_kernel_options or {})
+        request = Request("Megatron", batch, loss_function, Options.of(engine))
         if reason := _why_stock(engine, model) or request.why_logits_needed():
             warn_full_logits(reason)
             return run()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from logitless._hosts.logits import DeferredLogits
 from logitless.ops.arguments import MAX_TOP_K
+from logitless.ops.checks import check_skip_mass
 
 from ._losses import distillation_settings, forward_kl_topk, positions_read, why_not_forward_kl_topk
 
@@ -14,12 +15,27 @@ from ._losses import distillation_settings, forward_kl_topk, positions_read, why
 FLAGS = ("calculate_entropy", "calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
 
 
+@dataclass(frozen=True)
+class Options:
+    """Our entries in the model's `fused_kernel_options`."""
+
+    skip_mass: float
+    score_prompts: bool | None  # None skips the prompts only on a verl that was checked
+
+    @staticmethod
+    def of(engine: Any) -> "Options":
+        given = engine.model_config.fused_kernel_options or {}
+        options = Options(given.get("skip_mass", 0.0), given.get("score_prompts"))
+        check_skip_mass(options.skip_mass)
+        return options
+
+
 @dataclass
 class Request:
     engine: Literal["FSDP", "Megatron"]
     batch: Any  # a TensorDict
     loss_function: Any  # None when the trainer only wants the outputs
-    options: Any  # the model's `fused_kernel_options`
+    options: Options
 
     def asks(self, flag: str, default: bool = False) -> bool:
         from verl.utils.tensordict_utils import get_non_tensor_data
@@ -36,10 +52,9 @@ class Request:
 
     def positions_to_score(self) -> Tensor | None:
         """A mask of the batch's tokens, end to end. None means all of them."""
-        score_prompts = self.options.get("score_prompts")
-        if score_prompts:
+        if self.options.score_prompts:
             return None
-        return positions_read(self.loss_function, self.batch, trust_names=score_prompts is not None)
+        return positions_read(self.loss_function, self.batch, trust_names=self.options.score_prompts is not None)
 
     def teacher(self) -> dict[str, Tensor]:
         """The jagged tensors that the engine must lay out like the labels, and pass to `score` by these names."""
@@ -64,6 +79,7 @@ class Request:
             sum_p_squared=self.asks("calculate_sum_pi_squared"),
             score_ids=teacher_ids,
             top_k=None if teacher_ids is None else teacher_ids.shape[-1],
+            skip_mass=self.options.skip_mass,
         )
         results = {"sum_pi_squared": out.sum_p_squared, "entropy": out.entropy}
         if teacher_ids is not None and teacher_logprobs is not None:
