@@ -1,0 +1,227 @@
+"""The two replacements against TRL's own Functions, on what the trainers' runs do not reach."""
+
+import logging
+
+import pytest
+import torch
+
+pytest.importorskip("trl")
+
+from trl.trainer import distillation_trainer, utils  # noqa: E402
+
+from logitless import linear_logprobs  # noqa: E402
+from logitless.adapters.trl import _functions, enable  # noqa: E402
+from tests.adapters.trl.trainers import BACKEND, DEVICE, STOCK_DIVERGENCE, STOCK_LOG_PROBS  # noqa: E402
+
+TOKENS, WIDTH, VOCAB = 20, 32, 150
+EVERY_OUTPUT = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+
+
+def head(tokens=TOKENS, vocab=VOCAB, dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    tensors = torch.randn(tokens, WIDTH), 0.4 * torch.randn(vocab, WIDTH), torch.randn(vocab)
+    return [x.to(DEVICE, dtype).requires_grad_() for x in tensors]
+
+
+def top_ids(hidden, weight, bias, k):
+    return (hidden @ weight.T + bias).topk(k).indices
+
+
+def log_probs(function, tensors, targets, scale=0.8, outputs=EVERY_OUTPUT, support_ids=None, score_ids=None):
+    return function.apply(*tensors, targets, 0.7, 64, 9.0, scale, outputs, support_ids, score_ids)
+
+
+def divergence(function, student, teacher, teacher_scale=1.2):
+    return function.apply(*student, *teacher, 1.0, 0.7, 0.8, 9.0, teacher_scale, None)
+
+
+def with_gradients(outputs, tensors):
+    torch.manual_seed(1)
+    loss = sum((x * torch.randn_like(x)).sum() for x in outputs if x is not None and x.requires_grad)
+    differentiable = [x is not None and x.requires_grad for x in outputs]
+    return [*outputs, *torch.autograd.grad(loss, tensors), differentiable]
+
+
+def assert_same(got, wanted, tensors):
+    torch.testing.assert_close(with_gradients(got, tensors), with_gradients(wanted, tensors), rtol=1e-4, atol=2e-5)
+
+
+def assert_log_probs_as_stock(tensors, targets, **settings):
+    got, wanted = (log_probs(f, tensors, targets, **settings) for f in (utils._ChunkedLogProbFunction, STOCK_LOG_PROBS))
+    assert_same(got, wanted, tensors)
+    return _functions.TokenOutputs(*got)
+
+
+@pytest.mark.parametrize("support, scores", [(True, False), (False, True), (True, True)])
+def test_sampling_masks_and_scores(support, scores, backend):
+    """What GRPO and AsyncGRPO pass when vLLM samples for them."""
+    tensors = head()
+    ids = top_ids(*tensors, 6)
+    targets = ids[torch.arange(TOKENS), torch.arange(TOKENS) % 2]
+    ids[::3, 2:] = -1
+    enable(backend=backend)
+    settings = {"support_ids": ids if support else None, "score_ids": ids[:, :4] if scores else None}
+    assert assert_log_probs_as_stock(tensors, targets, **settings).is_top1.sum() == TOKENS // 2
+
+
+def test_a_token_that_was_not_sampled_has_an_empty_mask():
+    tensors = head()
+    ids = top_ids(*tensors, 3)
+    targets = ids[:, 1].clone()
+    ids[::2] = -1  # a tool's output, say
+    enable(backend=BACKEND)
+    assert not assert_log_probs_as_stock(tensors, targets, support_ids=ids).log_probs[::2].any()
+
+
+def test_a_tie_for_the_top_goes_to_the_lower_id(backend):
+    hidden, weight, bias = head(tokens=2)
+    weight.data[[5, 9]], bias.data[[5, 9]] = 0, 20
+    enable(backend=backend)
+    out = assert_log_probs_as_stock([hidden, weight, bias], torch.tensor([5, 9], device=DEVICE))
+    assert out.is_top1.tolist() == [True, False]
+
+
+def test_outputs_that_were_not_asked_for_are_none():
+    tensors = head()
+    enable(backend=BACKEND)
+    out = assert_log_probs_as_stock(tensors, top_ids(*tensors, 2)[:, 1], outputs=("log_probs",))
+    assert [x is not None for x in out] == [True] + 5 * [False]
+
+
+def test_no_tokens(backend):
+    """On a GPU, TRL drops the ignored tokens first, which may be all. Every parameter still needs a gradient."""
+    tensors, teacher, nothing = head(tokens=0), head(tokens=0, seed=1), torch.zeros(0, 3, device=DEVICE).long()
+    enable(backend=backend)
+    assert_log_probs_as_stock(tensors, nothing[:, 0], support_ids=nothing, score_ids=nothing)
+    functions = distillation_trainer.ChunkedDivergenceFunction, STOCK_DIVERGENCE
+    assert_same(*(divergence(f, tensors, teacher) for f in functions), tensors)
+
+
+def test_divergence(backend):
+    student, teacher = head(), head(seed=1)
+    enable(backend=backend)
+    functions = distillation_trainer.ChunkedDivergenceFunction, STOCK_DIVERGENCE
+    assert_same(*(divergence(f, student, teacher) for f in functions), student)
+
+
+def test_an_fp32_weight_is_multiplied_in_the_dtype_of_the_hidden_states():
+    hidden, weight, bias = head()
+    targets = top_ids(hidden, weight, bias, 2)[:, 1]
+    enable(backend=BACKEND)
+    got, wanted = (
+        log_probs(utils._ChunkedLogProbFunction, [hidden.bfloat16(), w, bias], targets)[0]
+        for w in (weight, weight.bfloat16())
+    )
+    assert torch.equal(got, wanted)
+    (grad,) = torch.autograd.grad(got.sum(), weight)
+    assert not torch.equal(grad, grad.bfloat16().float())  # and its gradient keeps all its bits
+
+
+def test_under_torch_compile():
+    tensors = head()
+    arguments = tensors, top_ids(*tensors, 2)[:, 1]
+    enable(backend=BACKEND)
+    got = torch.compile(log_probs, backend="aot_eager")(utils._ChunkedLogProbFunction, *arguments)
+    assert_same(got, log_probs(STOCK_LOG_PROBS, *arguments), tensors)
+
+
+def test_skip_mass_reaches_the_op(monkeypatch):
+    seen = []
+    spy = lambda *args, **options: seen.append(options.get("skip_mass")) or linear_logprobs(*args, **options)  # noqa: E731
+    monkeypatch.setattr(_functions, "linear_logprobs", spy)
+    tensors = head()
+    enable(backend=BACKEND, skip_mass=0.01)
+    log_probs(utils._ChunkedLogProbFunction, tensors, top_ids(*tensors, 1)[:, 0])
+    with pytest.warns(UserWarning, match="skip_mass has no effect on distillation"):
+        divergence(distillation_trainer.ChunkedDivergenceFunction, tensors, head(seed=1))
+    assert seen == [0.01, None]
+
+
+@pytest.mark.parametrize(
+    "reason, dtype, scale, support, scores",
+    [
+        ("torch.float64", torch.float64, 1.0, 0, 0),
+        ("scales its logits by -1.0", torch.float32, -1.0, 0, 0),
+        ("sampling mask has more than 4096", torch.float32, 1.0, 4097, 0),
+        ("score_ids has more than 4095", torch.float32, 1.0, 4096, 4096),
+    ],
+)
+def test_falls_back_with_one_warning(reason, dtype, scale, support, scores, caplog):
+    tensors = head(tokens=2, vocab=4100, dtype=dtype)
+    support_ids, score_ids = (top_ids(*tensors, k) if k else None for k in (support, scores))
+    targets = top_ids(*tensors, 1)[:, 0]
+    enable()
+    with caplog.at_level(logging.INFO, "logitless"), pytest.warns(UserWarning, match=reason) as caught:
+        for _ in range(2):
+            assert_log_probs_as_stock(tensors, targets, scale=scale, support_ids=support_ids, score_ids=score_ids)
+    assert len(caught) == 1 and not caplog.messages
+
+
+class Quantized(torch.Tensor):
+    """Has the mark of a tensor that wraps others, as torchao's do."""
+
+    __tensor_flatten__ = None
+
+
+def test_a_wrapped_weight_falls_back():
+    hidden, weight, bias = head()
+    enable()
+    with pytest.warns(UserWarning, match="the output weight is a Quantized"):
+        assert_log_probs_as_stock([hidden, weight.as_subclass(Quantized), bias], top_ids(hidden, weight, bias, 1)[:, 0])
+
+
+def test_the_divergence_falls_back():
+    student, teacher = head(), head(seed=1)
+    enable()
+    with pytest.warns(UserWarning, match="leaves the divergence to TRL's own code: the model scales its logits by 0"):
+        got = divergence(distillation_trainer.ChunkedDivergenceFunction, student, teacher, teacher_scale=0.0)
+    assert_same(got, divergence(STOCK_DIVERGENCE, student, teacher, teacher_scale=0.0), student)
+
+
+def test_logs_one_line_when_it_takes_effect(caplog):
+    tensors = head()
+    with caplog.at_level(logging.INFO, "logitless.adapters.trl"):
+        enable(skip_mass=0.5)
+        enable(backend="unfused")
+        assert not caplog.messages
+        for _ in range(2):
+            log_probs(utils._ChunkedLogProbFunction, tensors, top_ids(*tensors, 1)[:, 0])
+    assert caplog.messages == ["logitless computes TRL's log-probs without logits, backend='unfused'"]
+    assert utils._ChunkedLogProbFunction.stock is STOCK_LOG_PROBS
+
+
+@pytest.mark.parametrize(
+    "error, options",
+    [
+        (TypeError, {"temperature": 0.7}),
+        (ValueError, {"skip_mass": 1.0}),
+        (ValueError, {"backend": "triton"}),
+        (ValueError, {"logit_dtype": "bf16"}),
+    ],
+)
+def test_a_wrong_option_is_refused_at_once(error, options):
+    with pytest.raises(error, match=next(iter(options))):
+        enable(**options)
+    assert utils._ChunkedLogProbFunction is STOCK_LOG_PROBS
+
+
+class Reordered:
+    @staticmethod
+    def forward(ctx, teacher_hidden, student_hidden):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    "module, name, value",
+    [
+        (utils, "add_fused_lm_head", None),
+        (utils, "_ChunkedLogProbFunction", None),
+        (distillation_trainer, "ChunkedDivergenceFunction", Reordered),
+    ],
+)
+def test_a_trl_without_the_seam_is_refused_and_left_alone(module, name, value, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(module, name, value)
+        with pytest.raises(RuntimeError, match=rf"does not fit TRL 1\..*{name}"):
+            enable()
+    assert utils._ChunkedLogProbFunction is STOCK_LOG_PROBS
