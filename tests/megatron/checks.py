@@ -16,7 +16,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 from logitless import LogProbs
 from logitless.megatron import TokenLayout, forward_logprobs, forward_token_loss, patch
 from logitless.ops.backends import choice
-from tests.megatron import models as models
+from tests.megatron import models
 from tests.support.ranks import rank_device, run_ranks
 
 MODES = ("patch", "logprobs", "token_loss")

@@ -71,6 +71,19 @@ def test_an_unknown_wrapper_falls_back():
         assert report.status == "unfused" and "text_tower" in report.reason
 
 
+def without_a_single_language_model():
+    model, batch = wrap(models.build_gpt(), "listener"), checks.make_batch()
+    model.talker = models.build_gpt()
+    with pytest.warns(UserWarning, match="no single Megatron language model"), defer_logits(model):
+        assert type(model(*batch.args)) is torch.Tensor
+    with pytest.raises(TypeError, match="model is a list; pass the one chunk"), defer_logits([model]):
+        pass
+
+
+def test_a_wrapper_of_several_language_models_is_left_alone():
+    checks.on_ranks(without_a_single_language_model)
+
+
 def overlapping_threads(patched):
     """A enters, B enters, this thread calls the model as stock, A leaves, B leaves."""
     model, batch = models.build_gpt(), checks.make_batch()

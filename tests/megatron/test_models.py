@@ -6,8 +6,7 @@ import torch
 pytest.importorskip("megatron.core")
 
 from logitless.megatron import patch
-from tests.megatron import checks as checks
-from tests.megatron import models as models
+from tests.megatron import checks, models
 
 SP = {"sequence_parallel": True}
 BF16 = {"dtype": torch.bfloat16}

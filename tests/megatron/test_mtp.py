@@ -11,8 +11,7 @@ from megatron.core.models.gpt import GPTModel
 
 from logitless.megatron import patch, unpatch
 from logitless.ops.warn import warn_once
-from tests.megatron import checks as checks
-from tests.megatron import models as models
+from tests.megatron import checks, models
 
 ACCEPTANCE = "accept|correct|total"  # how the names of that metric begin
 COMMON_IDS = (0, 50)  # one in each half of the vocabulary

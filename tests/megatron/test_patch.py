@@ -22,8 +22,7 @@ from logitless.megatron import (
     patch,
     unpatch,
 )
-from tests.megatron import checks as checks
-from tests.megatron import models as models
+from tests.megatron import checks, models
 from tests.support.ranks import rank_device
 
 

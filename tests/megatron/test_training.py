@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from logitless.megatron import forward_logprobs, patch
-from tests.megatron import checks as checks
-from tests.megatron import models as models
+from tests.megatron import checks, models
 
 SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True}
 

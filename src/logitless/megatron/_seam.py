@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from logitless._hosts.logits import DeferredLogits
 from logitless._hosts.per_thread import current, redirected
+from logitless.ops.warn import warn_once
 
 from ._call import FusedMethod, to_deferred
 from ._model import find_language_model, has_value_head, holds_head
@@ -28,7 +29,15 @@ def defer_logits(model: nn.Module) -> Iterator[None]:
     Score it inside the block or after it, until the weights next change. A head that cannot be fused runs for real,
     warns once, and comes back in the same type. Labels given to the model itself only feed its MTP heads.
     """
-    lm, unknown_wrapper = find_language_model(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass the one chunk that the block calls")
+    try:
+        lm, unknown_wrapper = find_language_model(model)
+    except TypeError:
+        warn_once(
+            f"logitless leaves this {type(model).__name__} its logits: it holds no single Megatron language model"
+        )
+        lm = unknown_wrapper = None
     if not holds_head(lm) or has_value_head(lm):
         yield
         return

@@ -15,7 +15,7 @@ from nemo_rl.models.megatron import train
 from nemo_rl.models.megatron.data import make_processed_microbatch_iterator
 
 from logitless.adapters.nemo_rl import _step
-from tests.megatron import models as models
+from tests.megatron import models
 from tests.support.ranks import rank_device
 
 LENGTHS, PROMPTS, WIDTH = [13, 6, 16, 9], [9, 2, 3, 4], 16  # two micro-batches of two sequences

@@ -18,8 +18,8 @@ from nemo_rl.distributed import model_utils
 
 from logitless.adapters.nemo_rl import _step
 from logitless.megatron import DeferredLogits
-from tests.adapters.nemo_rl import steps as steps
-from tests.megatron import models as models
+from tests.adapters.nemo_rl import steps
+from tests.megatron import models
 
 TP, CP = {"tp": 2}, {"cp": 2}
 FUSED = {

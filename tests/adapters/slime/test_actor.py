@@ -1,5 +1,6 @@
 """slime is not on PyPI: these run when its source is importable, with the Megatron-LM that it pins and patches."""
 
+import functools
 import importlib.util
 import logging
 import sys
@@ -100,6 +101,21 @@ def hook_the_head(model):
 def test_steps_that_need_logits_get_them(args, config, head_calls, reason):
     [(calls, [warning])] = checks.on_ranks(steps.compare, args, **config)
     assert calls == head_calls and reason in warning
+
+
+def compare_under_another_patch():
+    stock = steps.slime_loss.get_log_probs_and_entropy
+    sharpened = functools.wraps(stock)(lambda logits, **kwargs: stock(logits * 2, **kwargs))
+    with (
+        mock.patch.object(steps.slime_loss, "get_log_probs_and_entropy", sharpened),
+        mock.patch.object(steps, "get_log_probs_and_entropy", sharpened),
+    ):
+        return steps.compare()
+
+
+def test_someone_elses_patch_of_the_scoring_function_is_kept():
+    [(calls, [warning])] = checks.on_ranks(compare_under_another_patch)
+    assert calls == 6 and "reads or changes them" in warning
 
 
 def compare_in_sglangs_batch_invariant_mode():

@@ -10,11 +10,13 @@ import torch
 from slime.backends.megatron_utils import loss as slime_loss
 from torch import Tensor
 
+from logitless._hosts.replaced import origin
 from logitless.megatron import DeferredLogits
 
 from ._sum import defer_sum
 from ._top_p import Nuclei, replay_top_p
 
+_SLIMES_OWN = f"{slime_loss.__name__}.get_log_probs_and_entropy"
 _logger = logging.getLogger(__package__)  # slime's root logger shows INFO
 
 
@@ -23,7 +25,7 @@ def get_log_probs_and_entropy(
 ) -> tuple[Tensor, dict[str, list[Tensor]]]:
     if not isinstance(logits, DeferredLogits):
         return stock(logits, **kwargs)
-    if logits.computed:
+    if logits.computed or origin(stock) != _SLIMES_OWN:  # someone else's function may do more with the logits
         return stock(logits.materialize(), **kwargs)
     _announce()
     return torch.empty(0, device=logits.device), score(logits, options, **kwargs)
