@@ -1,6 +1,6 @@
 """Megatron-Core without logits. Megatron itself is imported only when a model is handed over."""
 
-from ._forward import forward_logprobs, forward_token_loss
+from ._forward import forward_logprobs, forward_teacher, forward_token_loss
 from ._layout import TokenLayout
 from ._patch import PatchReport, patch, unpatch
 from ._seam import DeferredLogits, defer_logits
@@ -11,6 +11,7 @@ __all__ = [
     "TokenLayout",
     "defer_logits",
     "forward_logprobs",
+    "forward_teacher",
     "forward_token_loss",
     "patch",
     "unpatch",

@@ -1,16 +1,16 @@
-"""A model's forward that ends in log-probs or in the user's loss."""
+"""A model's forward that ends in log-probs, in the user's loss, or in a `Teacher`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from logitless import linear_logprobs
+from logitless.ops.logprobs import OPTION_DEFAULTS
 
-from ._model import find_language_model, has_value_head, holds_head
+from ._model import find_language_model, has_value_head, holds_head, tp_group
 from ._seam import DeferredLogits, defer_logits
-
-_OPTIONS = tuple(linear_logprobs.__kwdefaults__ or ())
 
 
 def forward_logprobs(model: nn.Module, *args: Any, labels: Tensor | None, **kwargs: Any) -> Any:
@@ -43,17 +43,43 @@ def forward_token_loss(
     return output
 
 
+@torch.no_grad()
+def forward_teacher(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call `model(*args, **kwargs)` without gradients or logits: its `Teacher`, for a student's `teacher=`.
+
+    `hidden` is [b, s, H], laid out like the student's labels, and `weight` is this rank's rows of the model's own
+    weight, not a copy. A pipeline stage without the output layer returns its usual output.
+    """
+    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+    lm, _ = find_language_model(model)
+    if not holds_head(lm):
+        return model(*args, **kwargs)
+    logits = _deferred_logits(model, lm, args, kwargs)
+    teacher = logits.as_teacher()
+    if teacher.hidden.shape[:2] == logits.shape[:2]:
+        return teacher
+    # Whole, it serves a student with sequence parallelism or without.
+    whole = gather_from_sequence_parallel_region(teacher.hidden.transpose(0, 1).contiguous(), group=tp_group(lm))
+    return replace(teacher, hidden=whole.transpose(0, 1))
+
+
 def _forward(model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Any, dict]:
-    options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs}
+    """The model's output, deferred on the last stage, and those of `kwargs` that are the op's."""
+    options = {name: kwargs.pop(name) for name in OPTION_DEFAULTS if name in kwargs}
     lm, _ = find_language_model(model)
     if lm is not None and lm.config.mtp_num_layers:
         kwargs["labels"] = labels
     if not holds_head(lm):
         return model(*args, **kwargs), options
-    if has_value_head(lm):
-        raise ValueError("model has a value head, which gives no log-probs; call the model itself")
     if not isinstance(labels, Tensor):
         raise TypeError(f"labels is a {type(labels).__name__}; the last stage needs a [batch, sequence] tensor")
+    return _deferred_logits(model, lm, args, kwargs), options
+
+
+def _deferred_logits(model: nn.Module, lm: Any, args: tuple, kwargs: dict[str, Any]) -> DeferredLogits:
+    if has_value_head(lm):
+        raise ValueError("model has a value head, which gives no log-probs; call the model itself")
     with defer_logits(model):
         output = model(*args, **kwargs)
     logits = output[0] if isinstance(output, tuple | list) else output
@@ -62,4 +88,4 @@ def _forward(model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[
             f"model returned a {type(logits).__name__} that does not hold its [batch, sequence, vocabulary] "
             "logits; pass a model that returns them, alone or first in a tuple"
         )
-    return logits, options
+    return logits
