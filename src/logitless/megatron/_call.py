@@ -80,9 +80,12 @@ def _real(logits: Tensor) -> Tensor:
 
 
 class _Call:
-    """The losses of one call, those of the MTP heads first and then the main head's."""
+    """The losses of one call, those of the MTP heads first and then the main head's.
 
-    @torch._disable_dynamo  # in a compiled model, the checks must see the real methods
+    In a compiled model these methods run eagerly: the compiler would misjudge the checks, and read the stand-in.
+    """
+
+    @torch._disable_dynamo
     def __init__(self, lm: Any, labels: Tensor | None, defer: bool, unknown_wrapper: str | None) -> None:
         from megatron.core.transformer import multi_token_prediction
 
@@ -111,6 +114,7 @@ class _Call:
                 stack.enter_context(redirected(self.mtp_module, _MTP_METRIC, self.mtp_metric))
             yield
 
+    @torch._disable_dynamo
     def loss(self, labels: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         """[b, s] labels and [s, b, V/tp] logits to the [b, s] loss."""
         is_main = labels is self.main_labels  # an MTP head gets a rolled copy
@@ -132,6 +136,7 @@ class _Call:
             self.predicted_logits, self.predictions = logits, out.top_ids[..., 0].transpose(0, 1).contiguous()
         return (-out.log_probs, self.predictions) if returns_argmax else -out.log_probs
 
+    @torch._disable_dynamo
     def linear_loss(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, reduction: str = "none", ignore_index: int = -100
     ) -> Tensor:
@@ -146,6 +151,7 @@ class _Call:
         deferred = to_deferred(self.lm, logits.transpose(0, 1))
         return -deferred.logprobs(labels, entropy=False, ignore_index=ignore_index).log_probs
 
+    @torch._disable_dynamo
     def mtp_metric(self, mtp_logits: Tensor, mtp_labels: Tensor, loss_mask: Tensor, *args: Any, **kwargs: Any) -> Any:
         """How many tokens an MTP head predicted rightly, and out of how many. Megatron's would read the logits."""
         if mtp_logits is not self.predicted_logits or self.predictions is None or not _is_pending(mtp_logits):

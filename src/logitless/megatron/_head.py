@@ -33,6 +33,7 @@ def deferring_head(lm: Any, scored_with_grad: bool, defer_gathered: bool) -> Ite
 
     head, real_matmul = lm.output_layer, current(ColumnParallelLinear.forward)
 
+    @torch._disable_dynamo  # the compiler cannot make a stand-in
     def forward(*args: Any, **kwargs: Any) -> Any:
         reached = False
 
