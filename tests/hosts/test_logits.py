@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 
 from logitless._hosts.head import HeadInputs
 from logitless._hosts.logits import DeferredLogits
+from tests.hosts.changes import Reversed, double_the_gradient, set_an_entry
 
 VOCAB = 11
 
@@ -46,16 +47,6 @@ def head(device):
     return Head(device)
 
 
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, grad: -grad)
-
-
-def set_an_entry(x):
-    x[..., 0] = -3.0
-    return x
-
-
 def change_a_view(x):
     x.transpose(0, 1).mul_(3)
     return x
@@ -69,11 +60,6 @@ def change_the_source_later(x):
 
 def change_the_data(x):
     x.data.mul_(2)
-    return x
-
-
-def double_the_gradient(x):
-    x.register_hook(lambda grad: 2 * grad)
     return x
 
 

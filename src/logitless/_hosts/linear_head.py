@@ -72,6 +72,7 @@ class HeadCall(Generic[Result]):
         if self._obstacle and error_type is None:
             warn_unfused(self.model_name, self._obstacle)
 
+    @torch.compiler.disable
     def result(self, logits: Tensor, other_score: Callable[[DeferredLogits], Result] | None = None) -> Result:
         """`score`, or `other_score` if given, of the logits that the model ended up with."""
         early, self._early = self._early, {}

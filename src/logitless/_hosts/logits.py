@@ -93,11 +93,13 @@ class DeferredLogits(Tensor):
         """Whether the real logits exist. They may have been changed in place since, so they are what is scored."""
         return self._real is not None
 
+    @torch.compiler.disable
     def logprobs(self, labels: Tensor | None, **options: Any) -> LogProbs:
         """`linear_logprobs` of these logits. Every per-token tensor, in and out, is laid out like them."""
         with self._source.autocast():
             return self._with_scaling_hooks(self._scorer().logprobs(labels, options))
 
+    @torch.compiler.disable
     def token_loss(
         self, labels: Tensor | None, loss_fn: Callable[..., Tensor], *per_token: Tensor, **options: Any
     ) -> tuple[Tensor, LogProbs]:
@@ -105,6 +107,7 @@ class DeferredLogits(Tensor):
         with self._source.autocast():
             return self._with_scaling_hooks(self._scorer().token_loss(labels, loss_fn, per_token, options))
 
+    @torch.compiler.disable
     def as_teacher(self) -> Teacher:
         """These logits as another call's `teacher`, whose hidden states are laid out like them."""
         if self.computed:
@@ -114,6 +117,7 @@ class DeferredLogits(Tensor):
             )
         return self._scorer().as_teacher(self._source.dtype)
 
+    @torch.compiler.disable
     def materialize(self, operation: str = "materialize") -> Tensor:
         """The logits themselves, computed on the first call."""
         self._refuse_if_dirty()

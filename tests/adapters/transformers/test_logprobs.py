@@ -22,6 +22,7 @@ from tests.adapters.transformers.models import (  # noqa: E402
     padded_batch,
     tiny_model,
 )
+from tests.hosts.changes import Reversed, double_the_gradient, set_an_entry  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:logitless computes")  # falling back must be expected
 
@@ -87,27 +88,12 @@ def test_a_hook_that_scales_and_caps_stays_fused(device):
     assert_matches_logits(model, device)
 
 
-class ReverseGradient(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, grad: -grad)
-
-
-def ban_token(x):
-    x[..., 0] = -30.0
-    return x
-
-
-def double_gradient(x):
-    x.register_hook(lambda grad: 2 * grad)
-    return x
-
-
 @pytest.mark.parametrize(
     "change",
     [
-        ban_token,
-        double_gradient,
-        ReverseGradient.apply,
+        set_an_entry,
+        double_the_gradient,
+        Reversed.apply,
         lambda x: x.clamp(max=1),
         lambda x: x.tanh().tanh(),
         lambda x: x * -1,

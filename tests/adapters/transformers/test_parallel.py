@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.hosts.changes import set_an_entry
 from tests.support.no_gpu import accelerate as no_gpu
 from tests.support.ranks import rank_device, run_ranks
 
@@ -98,12 +99,7 @@ def with_deepspeed(check, *args):
         return check(*args)
 
 
-def ban_a_token(logits):
-    logits[..., 0] = -30.0
-    return logits
-
-
-CHANGES = {"new tensor": lambda x: x.clamp(max=1), "in place": ban_a_token}
+CHANGES = {"new tensor": lambda x: x.clamp(max=1), "in place": set_an_entry}
 
 
 def wrapped_and_reference(wrapper, change=None):
