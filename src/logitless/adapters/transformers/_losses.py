@@ -5,6 +5,7 @@ import inspect
 import logging
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 from transformers import trainer_pt_utils
@@ -59,6 +60,7 @@ class FusedLoss:
         )
         self.head_call = HeadCall(lm, score, options)
 
+    @torch.compiler.disable
     def __call__(
         self,
         logits: Tensor,
