@@ -38,7 +38,8 @@ LEGEND = f"""
 loss, entropy: means over held-out tokens. reward: the mean over held-out prompts.
 rare, unseen: tokens that were a label 1 to {RARE} times in pretraining, or never.
 log p: their mean log-probability as held-out labels. norm: the mean norm of their rows of the output weight.
-dW error: the relative error of the arm's gradient of that weight on one held-out batch, at the end."""
+dW error: the relative error of the arm's gradient of that weight on one held-out batch, at the end.
+A model that is still unsure of most tokens leaves little to skip. Its skip arms then have an error near 0."""
 
 Head = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden, weight, labels) -> log-probs, 0 where ignored
 
