@@ -19,6 +19,7 @@ from verl.workers import config as configs
 from verl.workers.engine import EngineRegistry
 
 from tests.adapters.verl.batches import VOCAB
+from tests.adapters.verl.versions import VERL
 
 TEXT = {
     "vocab_size": VOCAB,
@@ -82,6 +83,9 @@ def build_engine(
         use_fused_kernels=model_config.use_fused_kernels,
         **dict(engine),
     )
+    if VERL < (0, 8):  # it cannot read the layers' names from the set that Transformers 5 keeps them in
+        layers = getattr(transformers, MODELS[model][0])._no_split_modules
+        engine_config.wrap_policy["transformer_layer_cls_to_wrap"] = list(layers)
     built = EngineRegistry.new(
         model_type=model_type,
         backend=strategy,

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from logitless.ops.backends import choice
-from tests.adapters.verl.versions import VERL, from_0_8, from_0_9
+from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, from_0_9_1
 from tests.support.no_gpu import verl as no_gpu
 from tests.support.ranks import own_ranks
 
@@ -84,7 +84,7 @@ def test_what_the_model_does_to_its_logits(compare, strategy, model, tied):
 @pytest.mark.parametrize(
     "engine",
     [
-        pytest.param({"use_no_sync_for_gradient_accumulation": False}, id="sync-each-micro-batch", marks=from_0_9),
+        pytest.param({"use_no_sync_for_gradient_accumulation": False}, id="sync-each-micro-batch", marks=from_0_9_1),
         pytest.param({"reshard_after_forward": False, "use_orig_params": True}, id="zero2"),
         pytest.param({"wrap_policy": {"min_num_params": 1000}, "forward_prefetch": True}, id="head-wrapped-alone"),
     ],
@@ -99,6 +99,7 @@ def test_several_steps(check, strategy):
     check("trains_like_stock", strategy=strategy, model="softcap")
 
 
+@from_0_8
 @layouts
 def test_vision_language_model(compare, layout):
     compare(model="vision", use_fused_kernels=True, **layout)
@@ -207,6 +208,7 @@ def test_skip_mass_reaches_the_op(check):
     check("takes_skip_mass")
 
 
+@from_0_8
 def test_value_model_is_left_alone(check):
     check("compare_value_model")
 
@@ -216,7 +218,7 @@ def test_an_engine_with_its_own_method_keeps_verls_fused_option(check, method):
     check("leaves_an_engine_with_its_own", method=method)
 
 
-@from_0_9
+@from_0_9_1
 def test_another_engine_gets_a_warning_and_keeps_verls_fused_option(check):
     check("leaves_another_engine")
 

@@ -5,9 +5,9 @@ import importlib.metadata
 import pytest
 
 
-def installed_version(name):
+def installed_version(name, parts=2):
     try:
-        return tuple(map(int, importlib.metadata.version(name).split(".")[:2]))
+        return tuple(map(int, importlib.metadata.version(name).split(".")[:parts]))
     except importlib.metadata.PackageNotFoundError:
         pytest.skip(f"needs {name}", allow_module_level=True)
 
@@ -15,3 +15,4 @@ def installed_version(name):
 VERL = installed_version("verl")
 from_0_8 = pytest.mark.skipif(VERL < (0, 8), reason="verl itself cannot run this before 0.8")
 from_0_9 = pytest.mark.skipif(VERL < (0, 9), reason="verl itself cannot run this before 0.9")
+from_0_9_1 = pytest.mark.skipif(installed_version("verl", 3) < (0, 9, 1), reason="came with verl 0.9.1")
