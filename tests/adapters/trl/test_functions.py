@@ -117,6 +117,18 @@ def test_an_fp32_weight_is_multiplied_in_the_dtype_of_the_hidden_states():
     assert not torch.equal(grad, grad.bfloat16().float())  # and its gradient keeps all its bits
 
 
+def test_backward_needs_no_weight_that_zero3_has_released():
+    """In test_parallel.py DeepSpeed happens to gather it again, but TRL does not rely on that."""
+    hidden, weight, bias = tensors = head()
+    targets = top_ids(*tensors, 2)[:, 1]
+    wanted = torch.autograd.grad(log_probs(STOCK_LOG_PROBS, tensors, targets)[0].sum(), hidden)
+    enable(backend=BACKEND)
+    weight.ds_status = bias.ds_status = "gathered"
+    total = log_probs(utils._ChunkedLogProbFunction, tensors, targets)[0].sum()
+    weight.data, bias.data = weight.new_empty(0), bias.new_empty(0)
+    torch.testing.assert_close(torch.autograd.grad(total, hidden), wanted, rtol=1e-4, atol=2e-5)
+
+
 def test_under_torch_compile():
     tensors = head()
     arguments = tensors, top_ids(*tensors, 2)[:, 1]

@@ -31,16 +31,16 @@ class TokenOutputs(NamedTuple):
 
 
 class _Function:
+    """`stock` is TRL's own Function, for the calls that the op cannot take."""
+
     def __init__(self, stock: Any, options: dict[str, Any]) -> None:
         self.stock, self.options, self.announced = stock, options, False
 
     def announce(self, what: str, options: dict[str, Any]) -> None:
         if not self.announced:
             self.announced = True
-            settings = "".join(
-                f", {name}={value!r}" for name, value in options.items() if value != OPTION_DEFAULTS[name]
-            )
-            _logger.info("logitless computes TRL's %s without logits%s", what, settings)
+            chosen = [f", {name}={value!r}" for name, value in options.items() if value != OPTION_DEFAULTS[name]]
+            _logger.info("logitless computes TRL's %s without logits%s", what, "".join(chosen))
 
 
 class LogProbFunction(_Function):
@@ -182,7 +182,7 @@ def _ids_obstacle(support_ids: Tensor | None, score_ids: Tensor | None) -> str |
 
 
 def _kept_for_backward(parameter: Any) -> Any:
-    """DeepSpeed ZeRO-3 empties a gathered parameter after the forward pass, so backward gets a copy of it."""
+    """DeepSpeed ZeRO-3 may empty a gathered parameter after the forward pass, so backward gets a copy of it."""
     if not (hasattr(parameter, "ds_status") and torch.is_grad_enabled()):
         return parameter
     copy = parameter.clone()
