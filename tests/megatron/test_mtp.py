@@ -7,6 +7,7 @@ import torch
 
 pytest.importorskip("megatron.core")
 
+from megatron.core import __version__
 from megatron.core.models.gpt import GPTModel
 
 from logitless.megatron import patch, unpatch
@@ -90,6 +91,8 @@ def test_equals_stock(settings, mode):
     ids=["Megatron-LM", "Megatron-Bridge", "verl"],
 )
 def test_a_tied_pipeline_as_each_launcher_configures_it(launcher, mode):
+    if launcher is BRIDGE and __version__.startswith("0.13"):
+        pytest.skip("on 0.13, stock cannot overlap the gradient reduction of this model")
     checks.on_ranks(compare_with_stock, mode, pp=2, tied=True, mtp_num_layers=1, **launcher)
 
 
