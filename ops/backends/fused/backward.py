@@ -23,7 +23,7 @@ from .layouts import Banded, Dense, fit_arena
 from .values import PinnedValues
 
 SLAB_BYTES = 300 * 2**20
-ARENA_SHARE = 0.2  # of the slab's memory, the least that the sparse backward leaves to the arena's spare rows
+ARENA_DENSITY = 0.35  # the arena is sized for slabs whose bands keep this share of the tokens
 PLAN_BYTES = 12  # of the sparse backward's tables, for each band and token
 
 
@@ -57,10 +57,10 @@ def _size(heads: list[Head], options: Options, may_skip: bool) -> _Size:
         band_rows = band_rows_of(options)
         bands = ceil_div(options.real_rows, band_rows)
         left = budget - PLAN_BYTES * bands * slot_count
-        most = int(left * (1 - ARENA_SHARE)) // row_bytes
-        if most >= band_rows:  # or else there are so many tokens that no band fits, and backward is exact
-            width = _slab_width(most, band_rows, bands * band_rows, *card)
+        if left > band_rows * row_bytes:  # or else there are so many tokens that no band fits, and backward is exact
             arena_row_bytes = sum(head.hidden.shape[1] * head.hidden.itemsize for head in heads)
+            fitting = left // (band_rows * row_bytes + int(ARENA_DENSITY * slot_count) * arena_row_bytes)
+            width = _slab_width(max(1, fitting) * band_rows, band_rows, bands * band_rows, *card)
             spare = min((left - width * row_bytes) // arena_row_bytes, width // band_rows * slot_count)
             return _Size(width, max(1, spare // SLOT_MULTIPLE) * SLOT_MULTIPLE)
     return _Size(_slab_width(budget // row_bytes, tiles.n, options.real_rows, *card))

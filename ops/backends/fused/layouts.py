@@ -113,11 +113,9 @@ class Banded:
 
 
 def fit_arena(keep: Tensor, live: Tensor, slab_bands: int, spare: int) -> Tensor:
-    """Makes whole each band whose tokens do not fit in the `spare` rows that its slab's earlier bands leave."""
+    """Each slab's bands get the arena's `spare` rows, those with the fewest tokens first. The rest become whole."""
     count = keep.sum(1)
-    rows = (count + SLOT_MULTIPLE - 1) // SLOT_MULTIPLE * SLOT_MULTIPLE
-    too_large = rows > spare
-    rows = torch.where(too_large | (count == live.sum()), 0, rows)
-    by_slab = torch.nn.functional.pad(rows, (0, -len(rows) % slab_bands)).view(-1, slab_bands)
-    overflows = (by_slab.cumsum(1).flatten()[: len(rows)] > spare) & (rows > 0)
-    return torch.where((too_large | overflows)[:, None], live, keep)
+    rows = torch.where(count == live.sum(), 0, (count + SLOT_MULTIPLE - 1) // SLOT_MULTIPLE * SLOT_MULTIPLE)
+    ordered, order = torch.nn.functional.pad(rows, (0, -len(rows) % slab_bands)).view(-1, slab_bands).sort(stable=True)
+    overflows = (ordered.cumsum(1) > spare).gather(1, order.argsort(1)).flatten()[: len(rows)]
+    return torch.where(overflows[:, None], live, keep)
