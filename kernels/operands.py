@@ -1,4 +1,4 @@
-"""Puts tensors and constants into the form that the kernels take, so that Triton compiles each kernel only once."""
+"""Prepares a launch: puts tensors and constants into a form for which Triton compiles each kernel only once."""
 
 import functools
 from typing import Any
@@ -8,6 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .constants import COLUMN_MULTIPLE, round_up
+
+
+def on_grid(kernel: Any, grid: tuple[int, ...]) -> Any:
+    """`kernel[grid]` with fused multiply-adds, which are no longer the default from Triton 3.10 on."""
+    return functools.partial(kernel[grid], enable_fp_fusion=True)
 
 
 def aligned(x: Tensor) -> Tensor:

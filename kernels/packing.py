@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .constants import SLOT_MULTIPLE, ceil_div, round_up
 from .numerics import LOG2_E
-from .operands import aligned, empty_operand
+from .operands import aligned, empty_operand, on_grid
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
@@ -76,7 +76,9 @@ def assign_slots(labels: Tensor, inv_temperature: Tensor, ignore_index: int, fir
     token, slot, label = labels.new_empty(3, slot_count, dtype=torch.int32).unbind()
     slots = Slots(token.new_empty(2), token, slot, label, inv_temperature.new_empty(slot_count))
     labels, inv_temperature = aligned(labels), aligned(inv_temperature)
-    _assign[(1,)](labels, inv_temperature, slots, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8)
+    on_grid(_assign, (1,))(
+        labels, inv_temperature, slots, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8
+    )
     return slots
 
 
@@ -125,7 +127,7 @@ def pack(
     if buffer is None:
         buffer = empty_operand(hidden, round_up(token_count, SLOT_MULTIPLE), h)
     block_rows, block_columns = (4, 1024) if h > 256 else (32, 128)
-    _gather[(ceil_div(buffer.shape[0], block_rows),)](
+    on_grid(_gather, (ceil_div(buffer.shape[0], block_rows),))(
         hidden,
         buffer,
         slots,

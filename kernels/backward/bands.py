@@ -15,7 +15,7 @@ from torch import Tensor
 from ..constants import MAX_BANDS, SLOT_MULTIPLE, ceil_div, round_up
 from ..matmul.work_list import STRIP_ROWS, Strip, empty_work_lists, write_header, write_strips
 from ..numerics import narrow
-from ..operands import aligned
+from ..operands import aligned, on_grid
 
 _MAX_BANDS = tl.constexpr(MAX_BANDS)
 
@@ -125,7 +125,7 @@ def plan_bands(
     )
     strides = BandPlan(*(x.stride(0) for x in plan))
     vocab_rows, h = weight.shape
-    _plan[(bands,)](
+    on_grid(_plan, (bands,))(
         aligned(keep),
         counts,
         live_count,
@@ -164,6 +164,6 @@ def _pin(
 
 def pin_in_bands(ids: Tensor, values: Tensor, rows: Tensor, first_id: int, slab: Tensor) -> None:
     """As `slab.pin`, where `rows` gives each pin's row in its band, or -1 if its token is not live."""
-    _pin[(ceil_div(ids.numel(), 512),)](
+    on_grid(_pin, (ceil_div(ids.numel(), 512),))(
         ids, values, rows, slab, first_id, slab.shape[1], ids.numel(), slab.stride(0), BLOCK=512
     )

@@ -51,14 +51,20 @@ def load_coefficients(given: Coefficients, index: tl.tensor) -> Coefficients:
 
 
 @triton.jit
+def as_columns(x: Coefficients) -> Coefficients:
+    return Coefficients(
+        rate=x.rate[:, None], maximum=x.maximum[:, None], a=x.a[:, None], b=x.b[:, None], c=x.c[:, None]
+    )
+
+
+@triton.jit
 def apply_coefficients(given: Coefficients, loaded: Coefficients, exponent: tl.tensor) -> tl.tensor:
-    """The gradient before the softcap's slope, for a tile of exponents of 2: (x − maximum)·rate."""
-    a, b = loaded.a[:, None], loaded.b[:, None]
+    """The gradient before the softcap's slope. `exponent` is (x − maximum)·rate, and `loaded` broadcasts against it."""
     if given.b is None:
-        dx = tl.exp2(exponent) * a
+        dx = tl.exp2(exponent) * loaded.a
     else:
         exponent = tl.maximum(exponent, MIN_EXPONENT)
-        dx = (a + b * exponent) * tl.exp2(exponent)
+        dx = (loaded.a + loaded.b * exponent) * tl.exp2(exponent)
     if given.c is not None:
-        dx += loaded.c[:, None]
+        dx += loaded.c
     return dx

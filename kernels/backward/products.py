@@ -15,7 +15,7 @@ from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
-from ..operands import is_operand
+from ..operands import is_operand, on_grid
 from ..packing import PackedHidden, Slots
 
 
@@ -116,7 +116,9 @@ def _sparse_product(
 def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:
     """Output row r is the sum of values[i]·matrix[sources[i]] for i from starts[r] to starts[r + 1]."""
     grid = (starts.shape[0] - 1, ceil_div(output.width, 1024))
-    _sparse_product[grid](starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024)
+    on_grid(_sparse_product, grid)(
+        starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024
+    )
 
 
 def pinned_hidden_grad(pin_rows: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:

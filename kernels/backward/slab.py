@@ -12,9 +12,10 @@ from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
+from ..operands import on_grid
 from ..packing import PackedHidden, Slots
 from ..transform import Transform, softcap_slope, to_logits
-from .coefficients import Coefficients, Listing, apply_coefficients, load_coefficients, token_at
+from .coefficients import Coefficients, Listing, apply_coefficients, as_columns, load_coefficients, token_at
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
@@ -42,7 +43,8 @@ def _gradient(args: _Arguments, per_token: Coefficients, x: tl.tensor, exponent:
 @triton.jit
 def _from_product(args: _Arguments, per_token: Coefficients, x: tl.tensor, tile: Tile) -> tl.tensor:
     x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, args.transform)
-    return _gradient(args, per_token, x, (x - per_token.maximum[:, None]) * per_token.rate[:, None])
+    per_row = as_columns(per_token)
+    return _gradient(args, per_row, x, (x - per_row.maximum) * per_row.rate)
 
 
 def recompute_slab(
@@ -83,8 +85,8 @@ def _from_kept(
         source = tl.load(sources + slot)
         inside = (slot < count) & (columns < stride)
         exponent = tl.load(kept.exponents + source.to(tl.int64) * stride + columns, mask=inside, other=0)
-        per_token = load_coefficients(args.coefficients, start + tl.arange(0, BLOCK_ROWS))
-        rate, maximum = per_token.rate[:, None], per_token.maximum[:, None]
+        per_token = load_coefficients(args.coefficients, slot)
+        rate, maximum = per_token.rate, per_token.maximum
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source, mask=slot < count, other=0)
         exponent = exponent.to(tl.float32) + (m - maximum) * rate
         dx = _gradient(args, per_token, tl.where(slot < count, maximum + exponent / rate, 0), exponent)
@@ -98,7 +100,7 @@ def convert_kept(
 ) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
     sources = kept.slots.slot[slots.token.clamp(0, len(slots.token) - 1)]  # past the live slots it holds anything
-    _from_kept[(ceil_div(slab.shape[1], 128),)](
+    on_grid(_from_kept, (ceil_div(slab.shape[1], 128),))(
         _Arguments(coefficients, transform),
         kept,
         sources,
@@ -140,6 +142,6 @@ def _pin(
 
 def pin(ids: Tensor, values: Tensor, slots: Slots, first_id: int, slab: Tensor) -> None:
     """Overwrites the slab's entries at the [N, P] `ids` that fall inside it. Its first column is `first_id`."""
-    _pin[(ceil_div(ids.numel(), 512),)](
+    on_grid(_pin, (ceil_div(ids.numel(), 512),))(
         ids, values, slots, slab, first_id, slab.shape[1], ids.shape[1], slab.stride(0), BLOCK=512
     )

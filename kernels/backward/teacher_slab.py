@@ -16,6 +16,7 @@ from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import INTERPRETED, Tiles
 from ..numerics import narrow
+from ..operands import on_grid
 from ..packing import PackedHidden
 from ..statistics import Normalizers
 from ..transform import Transform, softcap_slope, to_logits
@@ -95,24 +96,24 @@ def _combine(
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         columns = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
         token = token_at(listing, rows, first_column)
-        index, live = token + 1, token >= 0
+        index, live = token[:, None] + 1, token >= 0
         source = rows if logits.row_of_token is None else tl.load(logits.row_of_token + token, mask=live, other=0)
         at = source.to(tl.int64)[:, None] * logits_stride + columns
 
         x = tl.load(logits.student + at, mask=live[:, None], other=0)
         per_token = load_coefficients(coefficients, index)
-        rate, maximum = per_token.rate[:, None], per_token.maximum[:, None]
+        rate, maximum = per_token.rate, per_token.maximum
         dx = apply_coefficients(coefficients, per_token, (x - maximum) * rate)
         if logits.teacher is not None:
             normalizers = Normalizers(
                 student_maximum=maximum,
-                student_log_sum=tl.load(divergence.student_log_sum + index)[:, None],
-                teacher_maximum=tl.load(divergence.teacher_maximum + index)[:, None],
-                teacher_log_sum=tl.load(divergence.teacher_log_sum + index)[:, None],
+                student_log_sum=tl.load(divergence.student_log_sum + index),
+                teacher_maximum=tl.load(divergence.teacher_maximum + index),
+                teacher_log_sum=tl.load(divergence.teacher_log_sum + index),
             )
             pair = compare(x, tl.load(logits.teacher + at, mask=live[:, None], other=0), rate, normalizers)
-            term = gradient_term(pair, tl.load(divergence.student_kl + index)[:, None], mixture, KIND)
-            weight = tl.load(divergence.weight + index)[:, None]
+            term = gradient_term(pair, tl.load(divergence.student_kl + index), mixture, KIND)
+            weight = tl.load(divergence.weight + index)
             dx += tl.where(weight == 0, 0, weight * term)  # an infinite divergence that the loss ignores adds nothing
         if softcap is not None:
             dx *= softcap_slope(x, softcap)
@@ -130,7 +131,7 @@ def slab_from_logits(
     slab: Tensor,
 ) -> None:
     block_rows = 128 if INTERPRETED else 16  # the interpreter pays by the block
-    _combine[(slab.shape[0] // block_rows, ceil_div(slab.shape[1], 256))](
+    on_grid(_combine, (slab.shape[0] // block_rows, ceil_div(slab.shape[1], 256)))(
         logits,
         listing,
         coefficients,

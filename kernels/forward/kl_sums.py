@@ -8,7 +8,7 @@ from ..constants import ceil_div
 from ..divergence import Mixture, compare, kind_of, kl_terms
 from ..matmul.tiles import INTERPRETED
 from ..numerics import ABSENT
-from ..operands import aligned
+from ..operands import aligned, on_grid
 from ..packing import Slots
 from ..statistics import KLs, Normalizers
 
@@ -61,7 +61,7 @@ def kl_sums(student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normali
     block_slots = (
         64 if INTERPRETED else 1
     )  # a chunk has few tokens to fill a card with; the interpreter pays by the block
-    _kl_sums[(ceil_div(student.shape[0], block_slots),)](
+    on_grid(_kl_sums, (ceil_div(student.shape[0], block_slots),))(
         student,
         teacher,
         slots,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..constants import ceil_div
 from ..numerics import ABSENT, LOG2_E, log1p
-from ..operands import aligned, static
+from ..operands import aligned, on_grid, static
 from ..packing import Slots
 from ..statistics import PartialSums, TokenStats
 
@@ -104,7 +104,7 @@ def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: 
     The fields of `tile_sums` are [tiles, slots of the chunk], but for `label_logit`, which only one tile writes.
     """
     tile_count, stride = tile_sums.m.shape
-    _merge_tiles[(ceil_div(chunk.stop - chunk.start, 16),)](
+    on_grid(_merge_tiles, (ceil_div(chunk.stop - chunk.start, 16),))(
         tile_sums,
         slots,
         shard_sums,
@@ -174,7 +174,7 @@ def merge_ranks(
     """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
     ranks, _, n = rank_sums.shape
     out = rank_sums.new_empty(len(TokenStats._fields), n)
-    _merge_ranks[(ceil_div(n, 128),)](
+    on_grid(_merge_ranks, (ceil_div(n, 128),))(
         rank_sums,
         aligned(labels),
         aligned(inv_temperature),

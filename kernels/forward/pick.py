@@ -8,7 +8,7 @@ from torch import Tensor
 from ..constants import ceil_div
 from ..matmul.tiles import Tiles
 from ..numerics import ABSENT, dot
-from ..operands import aligned
+from ..operands import aligned, on_grid
 from ..transform import Transform, to_logits
 
 
@@ -54,7 +54,7 @@ def pick(hidden: Tensor, weight: Tensor, ids: Tensor, first_id: int, transform: 
     """[N, P] fp32 logits, and 0 for an id that is -1 or another rank's."""
     n, id_count = ids.shape
     out = ids.new_empty(n, id_count, dtype=torch.float32)
-    _pick[(n, ceil_div(id_count, 64))](
+    on_grid(_pick, (n, ceil_div(id_count, 64)))(
         hidden,
         weight,
         aligned(ids),

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..operands import on_grid
 from ..packing import Slots
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
@@ -90,7 +91,7 @@ def select_top(candidates: Candidates, slots: Slots, chunk: slice, vocab_rows: i
     """Fills `top` for the tokens in a `chunk` of the slots."""
     tile_count, stride = candidates.best.shape
     tiles = triton.next_power_of_2(tile_count)
-    _select[(chunk.stop - chunk.start,)](
+    on_grid(_select, (chunk.stop - chunk.start,))(
         candidates,
         slots,
         top,

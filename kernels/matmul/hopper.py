@@ -16,6 +16,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from .schedule import Form, Tile, Work, locate, plan
 from .tiles import Tiles
 
+# Triton 3.7 renamed the first of these, and 3.8 the other two.
+_sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
+_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
 _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
@@ -41,7 +46,7 @@ def _copy(
 ) -> None:
     if TRANSPOSED:
         row, column = column, row
-    tma.async_copy_global_to_shared(x, [row, column], barrier, destination)
+    _async_load(x, [row, column], barrier, destination)
 
 
 @gluon.jit
@@ -100,11 +105,11 @@ def _store(
     x: gl.tensor,
 ) -> None:
     tma.store_wait(0)  # until the previous tile has left the staging buffer
-    gl.thread_barrier()
+    _sync_threads()
     staging.store(x)
     hopper.fence_async_shared()
-    gl.thread_barrier()
-    tma.async_copy_shared_to_global(out, [row, column], staging)
+    _sync_threads()
+    _async_store(out, [row, column], staging)
 
 
 @gluon.jit

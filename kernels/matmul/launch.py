@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..operands import static
+from ..operands import on_grid, static
 from ..packing import PackedHidden, Slots
 from . import portable
 from .schedule import Form
@@ -63,7 +63,7 @@ def matmul(
 
         module, launch = hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
     operands = zip((a, b, hidden.unpacked if hidden else None, out), _block_shapes(form, tiles), strict=True)
-    module.tile_matmul[(blocks,)](
+    on_grid(module.tile_matmul, (blocks,))(
         *(None if x is None else module.describe(x, shape, tiles) for x, shape in operands),
         extent.live_count if isinstance(extent, Slots) else extent,
         hidden.first_slot if hidden else 0,

@@ -8,6 +8,10 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+# The releases of Triton that get the kernel of hopper.py. It compiles on later ones too, but Gluon places barriers
+# differently in each, so add a release only once the GPU tests and racecheck have passed on it.
+_HOPPER_RELEASES = ("3.6.",)
+
 
 class Target(NamedTuple):
     backend: str  # "cuda", "hip" or "interpreter"
@@ -58,8 +62,7 @@ def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
     if target.backend == "hip":
         return Tiles(128, 128, 64, warps=8, stages=2)
     if target.arch == 90:
-        # Gluon changes with every release of Triton, so its kernel serves only the one that it has run on.
-        gluon = triton.__version__.startswith("3.6.")
+        gluon = triton.__version__.startswith(_HOPPER_RELEASES)
         return Tiles(
             128, 256, 64, warps=8, stages=3, tma=True, persistent=True, warp_specialized=gluon, shrinkage=0.97e-9
         )

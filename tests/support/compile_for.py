@@ -1,6 +1,6 @@
 """Compiles, without a GPU, the kernels that real calls launch on a given card, and prints what they use as JSON.
 
-    python tests/support/compile_for.py cuda:90 [portable]
+    python tests/support/compile_for.py cuda:90 [portable | hopper]
 
 The op runs on CPU tensors, with a driver that reports that card and with launches that stop after compiling.
 """
@@ -97,6 +97,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     backend, arch = sys.argv[1].split(":")
-    changes = {"warp_specialized": False} if "portable" in sys.argv else {}
+    changes = {"warp_specialized": sys.argv[2] == "hopper"} if sys.argv[2:] else {}
     kernels = compile_all(backend, int(arch) if arch.isdigit() else arch, calls, **changes)
     print(json.dumps([describe(kernel) for kernel in kernels]))
