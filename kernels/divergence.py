@@ -1,7 +1,8 @@
 """One vocabulary row's term of a divergence, and of its gradient. ops/core/divergence.py is the twin in PyTorch.
 
-p is the student's probability, q the teacher's, and r = log(p / q). All is computed from r, which comes from the gap
-between the two logits. So it stays accurate as the student nears the teacher, and is exactly 0 where they are equal.
+p is the student's probability, q the teacher's, and r = log(p / q); docs/how-it-works.md calls the last two p′ and
+Δ. All is computed from r, which comes from the gap between the two logits. So it stays accurate as the student nears
+the teacher, and is exactly 0 where they are equal.
 """
 
 from typing import Any, NamedTuple

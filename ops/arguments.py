@@ -105,7 +105,8 @@ def parse(
         inputs = inputs._replace(
             teacher_hidden=_flat(teacher.hidden), teacher_weight=teacher.weight, teacher_bias=teacher.bias
         )
-    inputs = Inputs(*map(_in_memory, inputs))
+    is_saved = any(needs_of(inputs))
+    inputs = Inputs(*(_usable(x, is_saved) for x in inputs))
 
     dtype = _matmul_dtype(hidden, matrix)
     teacher_dtype = dtype if teacher is None else _matmul_dtype(teacher.hidden, teacher.weight)
@@ -125,7 +126,7 @@ def parse(
         logsumexp=logsumexp,
         mean_logit=mean_logit,
         top_k=int(top_k or 0),
-        skip_mass=float(skip_mass) if dense and any(needs_of(inputs)) else 0.0,
+        skip_mass=float(skip_mass) if dense and is_saved else 0.0,
         beta=beta,
         teacher_dtype=teacher_dtype,
         teacher_logit_scale=1.0 if teacher is None else float(teacher.logit_scale),
@@ -146,13 +147,16 @@ def _flat(hidden: Tensor) -> Tensor:
     return hidden.reshape(-1, hidden.shape[-1])
 
 
-def _in_memory(x: Any) -> Any:
-    """The kernels read a tensor's memory. It does not hold the values of a collective's pending result, of a lazily
-    negated view or of a ZeroTensor. A clone's does, and keeps the graph."""
+def _usable(x: Any, is_saved: bool) -> Any:
+    """`x`, or where the op cannot use it as it is, a clone, which keeps the graph.
+
+    The kernels read a tensor's memory, which does not hold the values of a collective's pending result, of a lazily
+    negated view or of a ZeroTensor. And autograd cannot save a tensor that was made in inference mode.
+    """
     if x is None:
         return None
-    is_lazy = not torch.compiler.is_compiling() and (x.is_neg() or x._is_zerotensor())
-    return x.clone() if is_lazy or checks.is_pending(x) else x
+    is_odd = not torch.compiler.is_compiling() and (x.is_neg() or x._is_zerotensor() or (is_saved and x.is_inference()))
+    return x.clone() if is_odd or checks.is_pending(x) else x
 
 
 def _place_in(group: Any) -> tuple[int, int]:

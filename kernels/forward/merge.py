@@ -119,7 +119,10 @@ def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: 
     )
 
 
-@triton.jit(do_not_specialize=["n", "ranks", "stride", "ignore_index", "vocab_size"])
+@triton.jit(
+    do_not_specialize=["n", "ranks", "stride", "ignore_index", "vocab_size"],
+    do_not_specialize_on_alignment=["rank_sums"],
+)
 def _merge_ranks(
     rank_sums: tl.tensor,
     labels: tl.tensor,

@@ -23,9 +23,9 @@ _COUNT, _WIDTH = tl.constexpr(0), tl.constexpr(1)  # the words of the header
 class Strip(NamedTuple):
     """product[row + i, column + j] = Σ over l < k of a[a_row + i, a_k + l]·b[b_k + l, column + j].
 
-    All but k are multiples of STRIP_ROWS. k is rounded up to whole steps of the matmul, so what follows it must be
-    zeros in one operand, and finite in the other. A strip with k = 0 must have a_k = b_k = 0, because the Hopper kernel
-    still takes one step, just before a_k and b_k.
+    All but k must be multiples of STRIP_ROWS, or `read_strip` rounds them down. k is rounded up to whole steps of the
+    matmul, so what follows it must be zeros in one operand, and finite in the other. A strip with k = 0 must have
+    a_k = b_k = 0, because the Hopper kernel still takes one step, just before a_k and b_k.
     """
 
     row: Any

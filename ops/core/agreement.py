@@ -31,7 +31,7 @@ class Signature(NamedTuple):
 
 
 def signature_of(inputs: Inputs, options: Options) -> Signature:
-    """Computed on the device, in a few small kernels."""
+    """Computed on the device, from tensors of a few words per token."""
     labels, ids = inputs.labels, inputs.ids
     scored = labels != options.ignore_index
     # Logits that were given as `hidden` are this rank's own.
@@ -68,5 +68,6 @@ def check_agreement(ranks: Signature) -> None:
     agree = same_call & (ranks.tokens == ranks.tokens[0]).all()
     if ranks.hidden is not None:
         gap, size = (torch.linalg.vector_norm(x, dim=(1, 2)) for x in (ranks.hidden - ranks.hidden[0], ranks.hidden))
-        agree &= ~(gap > _HIDDEN_TOLERANCE * size).any()  # a NaN is no disagreement: it shows in the outputs
+        # An overflow is no disagreement. It shows in the outputs, for a loss scaler to deal with.
+        agree &= ~(gap.isfinite() & (gap > _HIDDEN_TOLERANCE * size)).any()
     check_on_device(agree, _DISAGREE)

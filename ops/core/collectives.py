@@ -36,7 +36,7 @@ def gather_ranks(tree: Any, inputs: Inputs, options: Options) -> Any:
     """
     if options.group is None:
         return tree_map_only(Tensor, lambda x: x[None], tree)
-    # The signature goes first, so that a rank whose tensors have another size cannot move rank 0's.
+    # The signature goes first. Rank 0's is then read from the right place even if the ranks send different sizes.
     leaves, structure = tree_flatten((signature_of(inputs, options), tree))
     words = [x.view(torch.int32).flatten() for x in leaves if x is not None]
     pieces = iter(_all_gather(torch.cat(words)[None], options.group).split([len(x) for x in words], dim=1))

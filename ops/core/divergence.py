@@ -1,7 +1,8 @@
 """One vocabulary row's term of a divergence, and of its gradient. kernels/divergence.py is the twin in Triton.
 
-p is the student's probability, q the teacher's, and r = log(p / q). All is computed from r, which comes from the gap
-between the two logits. So it stays accurate as the student nears the teacher, and is exactly 0 where they are equal.
+p is the student's probability, q the teacher's, and r = log(p / q); docs/how-it-works.md calls the last two p′ and
+Δ. All is computed from r, which comes from the gap between the two logits. So it stays accurate as the student nears
+the teacher, and is exactly 0 where they are equal.
 """
 
 from typing import NamedTuple
@@ -38,9 +39,10 @@ def _kl_term(p: Tensor, q: Tensor, r: Tensor) -> Tensor:
 
 def _log_ratios_to_mixture(r: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """log(p / m) and log(q / m), by way of the greater of p and q."""
-    lesser_weight, greater_weight = torch.where(r > 0, beta, 1 - beta), torch.where(r > 0, 1 - beta, beta)
-    shortfall = lesser_weight.to(r.dtype) * (-r.abs()).expm1()  # m over the greater, less 1
-    direct = (greater_weight + lesser_weight * (-r.abs()).exp()).log().to(r.dtype)
+    teacher, student = r.new_full((), beta), r.new_full((), 1 - beta)
+    lesser_weight, greater_weight = torch.where(r > 0, teacher, student), torch.where(r > 0, student, teacher)
+    shortfall = lesser_weight * (-r.abs()).expm1()  # m over the greater, less 1
+    direct = (greater_weight + lesser_weight * (-r.abs()).exp()).log()
     of_greater = -torch.where(shortfall > -0.5, shortfall.log1p(), direct)
     return of_greater + r.clamp(max=0), of_greater - r.clamp(min=0)
 

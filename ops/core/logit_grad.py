@@ -60,7 +60,9 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
         x, y = logits.clamp(min=ABSENT), teacher_logits.clamp(min=ABSENT)
         values += divergence_part(x, y, slice(None), stats, divergence, inputs, options)
         has_grad |= upstream.divergence[:, None] != 0
-        divergence = divergence._replace(weight=divergence.weight * options.logit_scale)
+        if band_share is not None:
+            band_share = band_share / _share_of_budget(divergence, stats)
+        divergence = divergence._replace(weight=divergence.weight * options.logit_scale)  # as the pins are, below
 
     if options.softcap is not None:
         values = values * softcap_slope(logits, options.softcap)
@@ -76,6 +78,13 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
         divergence=divergence,
         band_share=band_share if dense else None,
     )
+
+
+def _share_of_budget(grad: DivergenceGrad, stats: TokenStats) -> Tensor:
+    """How much of `skip_mass` each token may use. The divergence's gradient follows p − q, which shrinks like √KL as
+    the student nears the teacher. A skipped tail might hold most of that, unless the budget shrinks with it."""
+    off_label = -torch.minimum(stats.log_probs, grad.teacher.log_probs).expm1()
+    return torch.where(grad.weight == 0, 1, ((grad.kls.student + grad.kls.teacher) / off_label).sqrt().clamp(max=1))
 
 
 def divergence_part(

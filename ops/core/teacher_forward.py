@@ -5,8 +5,6 @@ enough to put the ranks together. A mixture has no such rule: it needs the true 
 that takes a second pass and a second all-gather.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -46,6 +44,7 @@ def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outpu
     if one_gather:
         kls = _chain_rule(rank_local, whole, inputs, options)
     else:
+        kept = kept if len(chunks) == 1 else None
         kls = _second_pass(chunks, kept, whole, inputs, options)
 
     scored = inputs.labels != options.ignore_index
@@ -113,14 +112,16 @@ def _chain_rule(rank_local: Tensor, whole: Normalizers, inputs: Inputs, options:
     return torch.stack([total(pair.p, within.student, between.student), total(pair.q, within.teacher, between.teacher)])
 
 
-def _second_pass(chunks: list[slice], last: Any, whole: Normalizers, inputs: Inputs, options: Options) -> Tensor:
-    """The stacked KLs of a mixture. `last` is the logits of the last chunk, which are still there."""
+def _second_pass(
+    chunks: list[slice], kept: KeptPair | None, whole: Normalizers, inputs: Inputs, options: Options
+) -> Tensor:
+    """The stacked KLs of a mixture. The logits are made again, unless those of a single chunk were `kept`."""
     sums = []
     for tokens in chunks:
         chunk = inputs.chunk(tokens)
-        kept = last
-        if tokens is not chunks[-1]:
+        if kept is None:
             _, _, kept = _both_heads(chunk._replace(ids=None), options._replace(top_k=0, skip_mass=0.0))
         sums.append(torch.stack(_kl_sums(kept, Normalizers(*(x[tokens] for x in whole)), chunk, options)))
+        kept = None  # frees the logits before the next chunk's are made
     ranks = gather_ranks(torch.cat(sums, 1), inputs, options)
     return torch.stack([sum_in_fixed_order(x.T) for x in ranks.unbind(1)])

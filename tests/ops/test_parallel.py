@@ -449,6 +449,14 @@ def test_ranks_that_disagree_all_raise(backend):
 
 
 @on_ranks(2)
+def test_an_overflow_on_one_rank_is_no_disagreement():
+    hidden, weight, labels = make((3,), dtype=torch.float16)
+    hidden[0, 0] = 65504 if dist.get_rank() else torch.inf
+    out = linear_logprobs(hidden, weight, labels, group=dist.group.WORLD, backend="unfused")
+    assert out.log_probs.isnan().tolist() == [True, False, False]
+
+
+@on_ranks(2)
 def test_ranks_may_differ_by_rounding_and_at_unscored_tokens():
     (hidden, weight, labels), temperature = make((3,)), rand(3) + 0.5
     options = {"mask": ints(1, 0, 1), "temperature": temperature}

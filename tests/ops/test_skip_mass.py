@@ -103,6 +103,17 @@ def test_both_heads_masses_count(backend, slab_size, divergence):
     assert skipped.float().mean() > 0.2
 
 
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.5])
+def test_a_teacher_that_differs_only_in_the_tail(divergence):
+    """The whole gradient then comes from the rows that a fixed budget would skip."""
+    logits, labels = peaked_logits(N, V)
+    teacher = Teacher(*from_logit_rows(logits + 0.5 * (logits < -3)))
+    call = *from_logit_rows(logits), labels, lambda out: out.divergence.sum()
+    _, (_, got) = run(linear_logprobs, *call, teacher=teacher, divergence=divergence, skip_mass=0.01, backend="unfused")
+    _, (_, want) = run(oracle, *call, teacher=teacher, divergence=divergence)
+    assert (got == 0).any() and ((got - want).abs().sum(0) <= 0.1 * want.abs().sum(0)).all()
+
+
 def test_a_token_whose_mean_logit_has_gradient_skips_nothing(backend):
     def loss(out):
         return log_probs(out) + out.mean_logit[:2].sum()

@@ -250,3 +250,21 @@ MISTAKES = [
 def test_mistake(options, error, message):
     with pytest.raises(error, match=message):
         linear_logprobs(*make(), **options())
+
+
+def test_a_teacher_and_labels_from_inference_mode(backend):
+    hidden, weight, labels = make((3,))
+    want = run(linear_logprobs, hidden, weight, labels, teacher=make_teacher((3,)), backend=backend)
+    with torch.inference_mode():
+        labels, teacher = labels.clone(), make_teacher((3,))
+    assert_same_bits(run(linear_logprobs, hidden, weight, labels, teacher=teacher, backend=backend), want)
+
+
+def test_the_default_dtype_changes_nothing(backend):
+    head, options = make((3,)), {"teacher": make_teacher((3,)), "divergence": 0.3, "backend": backend}
+    want = run(linear_logprobs, *head, total, **options)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert_same_bits(run(linear_logprobs, *head, total, **options), want)
+    finally:
+        torch.set_default_dtype(torch.float32)

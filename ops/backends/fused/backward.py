@@ -22,7 +22,7 @@ from .head import Head, head_of, on_device_of, slots_for
 from .layouts import Banded, Dense, fit_arena
 from .values import PinnedValues
 
-SLAB_BYTES = 300 * 2**20
+SLAB_BYTES = 300 * 2**20  # twice that with a teacher
 ARENA_DENSITY = 0.35  # the arena is sized for slabs whose bands keep this share of the tokens
 PLAN_BYTES = 12  # of the sparse backward's tables, for each band and token
 
@@ -50,7 +50,7 @@ def _size(heads: list[Head], options: Options, may_skip: bool) -> _Size:
     hidden, tiles = heads[0].hidden, heads[0].tiles
     slot_count, h = round_up(len(hidden), SLOT_MULTIPLE), hidden.shape[1]
     # The final dH is made only after the slab is freed, so until then the slab can have that memory too.
-    budget = SLAB_BYTES + (0 if options.sequence_parallel else slot_count * h * hidden.itemsize)
+    budget = SLAB_BYTES * len(heads) + (0 if options.sequence_parallel else slot_count * h * hidden.itemsize)
     row_bytes = slot_count * (hidden.itemsize + (4 * len(heads) if len(heads) > 1 else 0))  # fp32 logits of both heads
     card = h, tiles, target_of(hidden.device).processors
     if may_skip:
