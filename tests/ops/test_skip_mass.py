@@ -111,7 +111,8 @@ def test_a_teacher_that_differs_only_in_the_tail(divergence):
     call = *from_logit_rows(logits), labels, lambda out: out.divergence.sum()
     _, (_, got) = run(linear_logprobs, *call, teacher=teacher, divergence=divergence, skip_mass=0.01, backend="unfused")
     _, (_, want) = run(oracle, *call, teacher=teacher, divergence=divergence)
-    assert (got == 0).any() and ((got - want).abs().sum(0) <= 0.1 * want.abs().sum(0)).all()
+    assert share_of_work(*from_logit_rows(logits), labels, skip_mass=0.01, backend="unfused") < 0.5
+    assert ((got - want).abs().sum(0) <= 0.1 * want.abs().sum(0)).all()
 
 
 def test_a_token_whose_mean_logit_has_gradient_skips_nothing(backend):
@@ -179,13 +180,11 @@ def test_a_flat_distribution_gives_the_exact_bits(backend, skip_mass, spread):
 def test_a_full_arena_makes_bands_whole(monkeypatch):
     """Each cold band pads its few tokens to 128 rows, and the arena has room for fewer than all."""
     logits, labels = peaked_logits(N, V)
-    hidden, weight = from_logit_rows(logits)
-    wide = [torch.nn.functional.pad(x, (0, 500)) for x in (hidden, weight)]
+    wide = from_logit_rows(logits, h=524)
     roomy = share_of_work(*wide, labels, skip_mass=0.01, backend="fused")
     monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 1_500_000)
     assert roomy < share_of_work(*wide, labels, skip_mass=0.01, backend="fused") < 1
-    _, grads = run(linear_logprobs, *wide, labels, log_probs, skip_mass=0.01, backend="fused")
-    assert_grads(grads, run(oracle, *wide, labels, log_probs)[1], 0.01)
+    assert assert_bounded(logits, labels, log_probs, 0.01, "fused", h=524).any()
 
 
 def test_too_many_tokens_for_one_band_are_exact(small_budgets):

@@ -21,9 +21,10 @@ def peaked_logits(n, v, seed=0):
     return logits.to(DEVICE), logits.softmax(1).multinomial(1, generator=generator)[:, 0].to(DEVICE)
 
 
-def from_logit_rows(logits):
+def from_logit_rows(logits, h=None):
     """One-hot hidden states, and the weight that gives these logits. dW is then the logit gradient, transposed."""
-    return torch.eye(len(logits), device=DEVICE), logits.T.contiguous()
+    hidden = torch.eye(len(logits), h or len(logits), device=DEVICE)
+    return hidden, logits.T @ hidden
 
 
 def _mass_off_the_label(logits, labels, temperature):
@@ -31,9 +32,9 @@ def _mass_off_the_label(logits, labels, temperature):
     return (logits.double() / temperature).scatter(1, labels[:, None], -torch.inf).softmax(1)
 
 
-def assert_bounded(logits, labels, loss, skip_mass, backend, group=None, **options):
+def assert_bounded(logits, labels, loss, skip_mass, backend, group=None, h=None, **options):
     """Each entry of the logit gradient is the oracle's or 0, and the zeros are within the bound. Returns those."""
-    hidden, weight = from_logit_rows(logits)
+    hidden, weight = from_logit_rows(logits, h)
     _, (_, want) = run(oracle, hidden, weight, labels, loss, **options)
     ours = {"skip_mass": skip_mass, "backend": backend, "group": group}
     shard = weight if group is None else weight.chunk(dist.get_world_size(group))[dist.get_rank(group)]
@@ -42,7 +43,7 @@ def assert_bounded(logits, labels, loss, skip_mass, backend, group=None, **optio
         shards = [torch.empty_like(got) for _ in range(dist.get_world_size(group))]
         dist.all_gather(shards, got, group)
         got = torch.cat(shards)
-    got, want = got.T.double(), want.T
+    got, want = got.T[: len(logits)].double(), want.T[: len(logits)]
 
     skipped = (got == 0) & (want.abs() > 1e-30)
     assert not skipped.gather(1, labels[:, None]).any()
