@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import linear
@@ -159,3 +160,28 @@ def test_a_teacher_is_laid_out_like_the_logits(head):
 def test_two_softcaps_are_refused(head):
     with pytest.raises(ValueError, match="softcap=5.0 was passed, but the model caps its logits"):
         head.stand_in().tanh().logprobs(head.labels, softcap=5.0)
+
+
+@pytest.mark.parametrize("scale", [np.float32(2), np.int64(2)])
+def test_a_numpy_scale_comes_on_top_of_the_models(head, scale):
+    head.compare(lambda x: x / 8, logit_scale=scale)
+
+
+def test_a_fused_optimizers_step_counts_as_a_change(head):
+    def step(parameter):
+        parameter.grad = torch.ones_like(parameter)
+        torch.optim.AdamW([parameter], fused=True).step()
+
+    logits = head.stand_in()
+    step(head.tensors[1].detach().clone().requires_grad_())  # another model's
+    logits.logprobs(head.labels, backend="unfused")
+    step(head.tensors[1])
+    with pytest.raises(RuntimeError, match="weight has changed in place"):
+        logits.sum()
+
+
+@pytest.mark.gpu
+def test_logits_that_were_sent_to_another_device_are_scored_there(head):
+    wanted = head.stand_in().logprobs(head.labels).log_probs
+    got = head.stand_in().to("cpu").logprobs(head.labels.cpu()).log_probs
+    assert got.is_cpu and torch.equal(got, wanted.cpu()) and not head.reads

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ PADDED_STREAM = [10, 11, 12, 99, 20, 21, 22, 23, 24, 99, 30, 99]
     ("ids", "arguments"),
     [
         (BATCH, {"lengths": LENGTHS, "multiple_of": 2}),
+        (BATCH, {"lengths": LENGTHS, "multiple_of": np.int64(2)}),
         (STREAM, {"cu_seqlens": torch.tensor([0, 3, 3, 8, 9], dtype=torch.int32), "multiple_of": 2}),
         ([STREAM], {"lengths": LENGTHS, "cu_seqlens_padded": [0, 4, 4, 10, 12]}),
         ([PADDED_STREAM], {"cu_seqlens": [0, 3, 3, 8, 9], "cu_seqlens_padded": [0, 4, 4, 10, 12]}),

@@ -56,6 +56,7 @@ class Scorer:
     inputs: HeadInputs
     transform: Transform = Transform()
     transposed: bool = False  # whether the model has swapped the first two dimensions since the head
+    moved_to: torch.device | None = None  # where the model has sent its logits since the head, as under a device_map
 
     def logprobs(self, labels: Tensor | None, options: dict[str, Any]) -> LogProbs:
         return self._to_caller(wired_logprobs(**self._arguments(labels, options)))
@@ -67,7 +68,7 @@ class Scorer:
         hidden, weight, head_labels = (arguments.pop(name) for name in ("hidden", "weight", "labels"))
         rest = [self._to_head(f"per_token[{i}]", x, "...", broadcasts=True) for i, x in enumerate(per_token)]
         loss, out = wired_token_loss(hidden, weight, head_labels, loss_fn, *rest, **arguments)
-        return loss, self._to_caller(out)
+        return loss.to(self.moved_to), self._to_caller(out)
 
     def as_teacher(self, dtype: torch.dtype) -> Teacher:
         """`dtype` is the one in which the head multiplies."""
@@ -113,7 +114,11 @@ class Scorer:
                 f"{name} has shape {list(value.shape)}; lay it out like the tokens that reach this rank's "
                 f"output layer, [{shape}]{per_sample}"
             )
+        if value.device == self.moved_to:
+            value = value.to(self.inputs.hidden.device)
         return value.transpose(0, 1) if self.transposed else value
 
     def _to_caller(self, out: LogProbs) -> LogProbs:
+        if self.moved_to is not None:
+            out = tree_map_only(Tensor, lambda x: x.to(self.moved_to), out)
         return tree_map_only(Tensor, lambda x: x.transpose(0, 1).contiguous(), out) if self.transposed else out

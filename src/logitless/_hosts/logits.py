@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from logitless import LogProbs, Teacher
 
+from .changes import ChangeWatch
 from .graph import (
     SCALES_GRADIENTS,
     WRAPPERS,
@@ -130,7 +131,10 @@ class DeferredLogits(Tensor):
         self._refuse_if_dirty()
         if self._real is None:
             inputs = self._source.tied_inputs()
-            return Scorer(inputs.detached() if self._node is None else inputs, self.transform, self._transposed)
+            moved_to = None if self.device == inputs.hidden.device else self.device
+            return Scorer(
+                inputs.detached() if self._node is None else inputs, self.transform, self._transposed, moved_to
+            )
         inputs = self._source.inputs
         return Scorer(
             HeadInputs(self._real, None, group=None if inputs.gathered else inputs.group, defaults=inputs.defaults)
@@ -274,7 +278,7 @@ class _Source:
         self.autocast = partial(torch.autocast, device, dtype, casts)
         self.dtype = dtype if casts and inputs.weight is not None else inputs.hidden.dtype
         self.wrapped = False  # whether DDP, FSDP or DeepSpeed counts on a backward pass through the stand-ins
-        self.versions = _versions(inputs)
+        self.watch = ChangeWatch(inputs.tensors)
         self.references: list[weakref.ref[DeferredLogits]] = []
 
     def new_stand_in(
@@ -292,12 +296,11 @@ class _Source:
         return [logits for reference in self.references if (logits := reference()) is not None]
 
     def tied_inputs(self) -> HeadInputs:
-        for name, version in _versions(self.inputs).items():
-            if version != self.versions[name]:
-                raise RuntimeError(
-                    f"the output layer's {name} has changed in place since the forward pass, and logitless never "
-                    "computed that pass's logits; to keep logits for later, keep logits[...], which computes them"
-                )
+        if name := self.watch.changed():
+            raise RuntimeError(
+                f"the output layer's {name} has changed in place since the forward pass, and logitless never "
+                "computed that pass's logits; to keep logits for later, keep logits[...], which computes them"
+            )
         if not self.wrapped:
             return self.inputs
         hooked = [logits for logits in self.stand_ins() if logits._node is not None]
@@ -321,10 +324,6 @@ class _Source:
                     real = logits._steps[-1](parent._real)
                 _register(logits._scaling_hooks, real)
                 logits._real, logits._real_version = real, None if real.is_inference() else real._version
-
-
-def _versions(inputs: HeadInputs) -> dict[str, int]:
-    return {name: x._version for name, x in inputs.tensors.items() if not x.is_inference()}
 
 
 # In a compiled model, the few operations after the head then run eagerly, where they can be recorded.

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from logitless.ops.checks import check_positive
+
 _PRODUCTS = {"mul", "__mul__", "__rmul__"}
 _QUOTIENTS = {"div", "__truediv__"}
 
@@ -33,9 +35,10 @@ class Transform(NamedTuple):
 
     def before(self, options: dict[str, Any]) -> dict[str, Any]:
         """The op's options for applying this transform first, and then any `logit_scale` and `softcap` in `options`."""
-        both = self.then("mul", options.get("logit_scale", 1.0))
-        if both is None:
-            return options  # the op refuses this logit_scale, by name
+        scale = options.get("logit_scale", 1.0)
+        check_positive("logit_scale", scale)
+        both = self.then("mul", float(scale))
+        assert both is not None
         if both.outer is None:
             return options | {"logit_scale": both.inner}
         if options.get("softcap") is not None:

@@ -1,6 +1,7 @@
 """From whole sequences to the rows that one rank's output layer sees, and back."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -154,7 +155,7 @@ def _offsets(sizes: Tensor) -> Tensor:
 
 
 def _round_up(sizes: Tensor, multiple_of: int, cp_group: Any) -> Tensor:
-    if not isinstance(multiple_of, int) or multiple_of < 1:
+    if not isinstance(multiple_of, numbers.Integral) or multiple_of < 1:
         raise ValueError(f"multiple_of is {multiple_of!r}; pass a positive integer")
     step = math.lcm(multiple_of, 2 * _size(cp_group) if _size(cp_group) > 1 else 1)
     return (sizes + step - 1) // step * step
