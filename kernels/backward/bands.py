@@ -31,20 +31,21 @@ class BandPlan(NamedTuple):
 
 @triton.jit
 def _list_tokens(
-    keep: tl.tensor, tokens: tl.tensor, arena_tokens: tl.tensor, is_whole: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
+    keep: tl.tensor, tokens: tl.tensor, arena_tokens: tl.tensor, spare: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    """Lists a band's tokens, and again for its `spare` rows of the arena. A whole band has none of those."""
     count, last = 0, 0
     for start in range(0, n, BLOCK):
         token = start + tl.arange(0, BLOCK)
         kept = tl.load(keep + token, mask=token < n, other=0) != 0
         row = count + tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.store(tokens + row, token, mask=kept)
-        tl.store(arena_tokens + row, token, mask=kept & ~is_whole)
+        tl.store(arena_tokens + row, token, mask=kept & (row < spare))
         count += tl.sum(kept.to(tl.int32), 0)
         last = tl.maximum(last, tl.max(tl.where(kept, token, 0), 0))
     # The rest of the last tile has no gradient, but its hidden states must be finite, as a live token's are.
     padding = count + tl.arange(0, STRIP_ROWS)
-    tl.store(arena_tokens + padding, last, mask=(padding < tl.cdiv(count, STRIP_ROWS) * STRIP_ROWS) & ~is_whole)
+    tl.store(arena_tokens + padding, last, mask=padding < spare)
 
 
 @triton.jit(do_not_specialize=["n", "vocab_rows", "h", "slab_bands"])
@@ -81,7 +82,8 @@ def _plan(
 
     # Whole bands that follow each other have the same tokens, so the first computes dH for all of them.
     follows_whole = tl.max((all_whole & (places == place - 1)).to(tl.int32), 0) > 0
-    run_stop = tl.min(tl.where((places > place) & ~(all_whole & is_whole), places, _MAX_BANDS), 0)
+    next_not_whole = tl.min(tl.where((places > place) & ~all_whole, places, _MAX_BANDS), 0)
+    run_stop = tl.where(is_whole, next_not_whole, place + 1)
     run_rows = tl.minimum(run_stop * band_rows, slab_rows) - first_column
 
     logits, weight_grad = plan.logits + slab * strides.logits, plan.weight_grad + slab * strides.weight_grad
@@ -105,7 +107,8 @@ def _plan(
         write_strips(weight_grad, vocab_row // STRIP_ROWS, strip, vocab_row < first_column + band_rows)
 
     arena_tokens = plan.arena_token + slab * strides.arena_token + first_spare
-    _list_tokens(keep + band.to(tl.int64) * n, plan.token + band * slot_count, arena_tokens, is_whole, n, BLOCK)
+    spare = tl.where(is_whole, 0, strips * STRIP_ROWS)
+    _list_tokens(keep + band.to(tl.int64) * n, plan.token + band * slot_count, arena_tokens, spare, n, BLOCK)
 
 
 def plan_bands(

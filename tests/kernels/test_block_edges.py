@@ -1,12 +1,12 @@
 """Sizes that cross the edge of a block in the smaller kernels."""
 
+import pytest
 import torch
 
-from tests.support.cases import (
-    check,
-    make,
-    rand_ids,
-)
+from logitless import Teacher
+from logitless.kernels.matmul.tiles import Tiles
+from tests.support.cases import check, make, rand, rand_ids, weighted_loss
+from tests.support.skipping import assert_bounded, from_logit_rows, peaked_logits
 
 
 def test_live_tokens_on_both_sides_of_a_block_of_the_packing_kernel(device):
@@ -16,3 +16,15 @@ def test_live_tokens_on_both_sides_of_a_block_of_the_packing_kernel(device):
 
 def test_sparse_gradient_of_a_wide_head():
     check(*make((2,), 1040, 5), "fused", support_ids=rand_ids((2,), 3, 5), entropy=False)
+
+
+@pytest.mark.parametrize("with_teacher", [False, True])
+def test_work_lists_under_tiles_that_are_smaller_than_a_strip(monkeypatch, with_teacher):
+    """As a GPU has them for fp32. Over 64 tokens keep each band, so a strip needs both of its rows of tiles."""
+    small = Tiles(64, 128, 32, warps=8, stages=2)
+    monkeypatch.setattr("logitless.ops.backends.fused.head.tiles_for", lambda *_: small)
+    logits, labels = peaked_logits(220, 700)
+    logits[:, 256:] -= 20
+    logits[::3, 256:] = -1
+    teacher = Teacher(*from_logit_rows(logits + 2 * rand(220, 700))) if with_teacher else None
+    assert assert_bounded(logits, labels % 256, weighted_loss, 0.01, "fused", teacher=teacher).float().mean() > 0.4
