@@ -56,6 +56,7 @@ class HeadCall(Generic[Result]):
         self._early: dict[Transform, Result] = {}  # what was scored inside the head's call
         self._swaps = ExitStack()
 
+    @torch.compiler.disable
     def __enter__(self) -> None:
         forward = self.head.forward
 
@@ -67,6 +68,7 @@ class HeadCall(Generic[Result]):
         self._swaps.enter_context(replaced(self.head, "forward", watched))
         self._swaps.enter_context(replaced(self.head, "_replicate_for_data_parallel", self._replicate))
 
+    @torch.compiler.disable
     def __exit__(self, error_type: Any, *_: Any) -> None:
         self._swaps.close()
         if self._obstacle and error_type is None:
