@@ -1,7 +1,5 @@
 """Vocab and sequence parallelism: every layout gives the one-device result, with the same bits on every rank."""
 
-import dataclasses
-import functools
 import math
 from unittest import mock
 
@@ -9,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from logitless import Teacher, linear_logprobs, linear_token_loss
+from logitless import linear_logprobs
 from logitless.ops.core.wiring import WiredWeight
 from logitless.ops.logprobs import wired_logprobs
 from tests.support.cases import (
@@ -21,7 +19,6 @@ from tests.support.cases import (
     from_logits,
     ints,
     make,
-    make_teacher,
     rand,
     rand_ids,
     run,
@@ -29,62 +26,8 @@ from tests.support.cases import (
 )
 from tests.support.oracle import oracle
 from tests.support.ranks import run_ranks
+from tests.support.sharded import check_sharded, on_ranks
 from tests.support.skipping import assert_bounded, peaked_logits
-
-
-def in_one_pass(hidden, weight, labels, **options):
-    return linear_token_loss(hidden, weight, labels, token_loss, **options)
-
-
-def token_loss(out):
-    loss = out.log_probs * 0.5 - out.entropy + (0 if out.scores is None else out.scores.sum(-1))
-    return loss + sum(x for x in (out.logsumexp, out.mean_logit, out.divergence) if x is not None)
-
-
-def check_sharded(hidden, weight, labels, backend, passes=2, group=None, sequence_parallel=False, **options):
-    """Runs this rank's shard, and compares it with the oracle on the whole and with the other ranks."""
-    group = group or dist.group.WORLD
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    loss = weighted_loss if passes == 2 else lambda out: token_loss(out).sum()
-    want, want_grads = run(oracle, hidden, weight, labels, loss, **options)
-
-    def shard(i, x):
-        return x.tensor_split(ranks)[rank] if i or sequence_parallel else x
-
-    if "bias" in options:
-        options["bias"] = shard(2, options["bias"])
-    if teacher := options.get("teacher"):
-        bias = None if teacher.bias is None else shard(2, teacher.bias)
-        shards = {"hidden": shard(0, teacher.hidden), "weight": shard(1, teacher.weight), "bias": bias}
-        options["teacher"] = dataclasses.replace(teacher, **shards)
-    options |= {"group": group, "sequence_parallel": sequence_parallel, "backend": backend}
-    out, grads = run(
-        linear_logprobs if passes == 2 else in_one_pass, shard(0, hidden), shard(1, weight), labels, **options
-    )
-    assert_values(out, want)
-    assert_grads(grads, [shard(i, x) for i, x in enumerate(want_grads)], GRAD_TOLERANCE[hidden.dtype])
-    shared = [x.detach().cpu() for x in (*vars(out).values(), None if sequence_parallel else grads[0]) if x is not None]
-    everyone = [None] * ranks
-    dist.all_gather_object(everyone, shared, group)
-    assert_same_bits(everyone, [shared] * ranks)
-    return out, grads
-
-
-def on_ranks(count):
-    """Makes a test's body run on `count` ranks."""
-
-    def decorate(body):
-        BODIES[body.__name__] = body
-        return functools.wraps(body)(lambda **kwargs: run_ranks(count, call_body, body.__name__, kwargs) and None)
-
-    return decorate
-
-
-BODIES = {}
-
-
-def call_body(name, kwargs):
-    BODIES[name](**kwargs)
 
 
 @pytest.mark.parametrize("passes", [1, 2])
@@ -338,71 +281,6 @@ def test_hidden_gradient_may_be_left_to_the_caller_to_reduce():
     run_ranks(2, check_partial_sums)
 
 
-each_divergence = pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.3])
-
-
-@each_divergence
-@pytest.mark.parametrize("passes", [1, 2])
-@on_ranks(2)
-def test_teacher(backend, passes, divergence):
-    hidden, weight, labels = make((130,), v=600)
-    options = {"teacher": make_teacher((130,), v=600, bias=rand(600), logit_scale=1.2), "divergence": divergence}
-    options |= {"temperature": rand(130) + 0.5, "mask": rand(130, seed=3) > 0.2, "score_ids": rand_ids((130,), 2, 550)}
-    with mock.patch.multiple("logitless.ops.core.chunks", TEACHER_BYTES=0, KEPT_BYTES=0):
-        check_sharded(hidden, weight, labels % 550, backend, passes, sequence_parallel=True, vocab_size=550, **options)
-
-
-@each_divergence
-@on_ranks(2)
-def test_teacher_with_a_rank_that_has_no_probability(backend, divergence):
-    hidden, weight, labels = make((3,), v=60)
-    options = {"divergence": divergence, "entropy": False}
-    check_sharded(hidden, weight, labels % 25, backend, teacher=make_teacher((3,), v=60), vocab_size=25, **options)
-
-    def banning(ids):
-        return torch.zeros(60, device=DEVICE).index_fill(0, ints(*ids), -torch.inf)
-
-    cold = -500.0 * (torch.arange(60, device=DEVICE) >= 30)
-    all_of_rank_1, rank = banning(range(30, 60)), dist.get_rank()
-    for bias, teacher_bias in (all_of_rank_1, 0 * cold), (0 * cold, all_of_rank_1), (cold, banning([40])):
-        teacher = make_teacher((3,), v=60, bias=teacher_bias)
-        shard = Teacher(teacher.hidden, teacher.weight.chunk(2)[rank], teacher_bias.chunk(2)[rank])
-        ours = {"bias": bias.chunk(2)[rank], "teacher": shard, "group": dist.group.WORLD, "backend": backend}
-        out = linear_logprobs(hidden, weight.chunk(2)[rank], labels % 30, **ours, **options)
-        assert_values(out, oracle(hidden, weight, labels % 30, bias=bias, teacher=teacher, **options))
-
-
-@each_divergence
-@on_ranks(2)
-def test_equal_heads_give_exactly_zero_in_the_promised_collectives(backend, divergence):
-    hidden, weight, labels = make((130,), v=60, seed=0)
-    shard = weight * (1 + dist.get_rank())
-    options = {"teacher": Teacher(hidden, shard), "divergence": divergence, "group": dist.group.WORLD}
-    with (
-        mock.patch("logitless.ops.core.chunks.TEACHER_BYTES", 0),
-        mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather,
-    ):
-        out, grads = run(
-            linear_logprobs, hidden, shard, labels, lambda x: x.divergence.sum(), backend=backend, **options
-        )
-    assert not out.divergence.any() and not any(grad.any() for grad in grads)
-    assert gather.call_count == (1 if isinstance(divergence, str) else 2)
-
-
-@on_ranks(2)
-def test_teacher_shards_and_states():
-    (hidden, weight, labels), teacher = make((4,)), make_teacher((4,))
-    options = {"group": dist.group.WORLD, "sequence_parallel": True, "backend": "unfused"}
-    hidden, split = (x.chunk(2)[dist.get_rank()] for x in (hidden, teacher.hidden))
-    results = [
-        linear_logprobs(hidden, weight, labels, teacher=Teacher(x, teacher.weight), **options)
-        for x in (split, teacher.hidden)
-    ]
-    assert_same_bits(*results)
-    with pytest.raises(ValueError, match="both weights to one size before you split them"):
-        linear_logprobs(hidden, weight, labels, teacher=make_teacher((4,), v=320), vocab_size=590, **options)
-
-
 @pytest.mark.parametrize("skip_mass", [0.003, 0.1])
 @on_ranks(2)
 def test_skip_mass_is_bounded_over_all_ranks(backend, skip_mass):
@@ -421,48 +299,3 @@ def test_skip_mass_under_sequence_parallelism(backend):
     _, want = run(oracle, hidden, weight, labels % 256, bias=cold)
     assert not grads[1][256:].any()
     assert_grads(grads[:1], [want[0].chunk(2)[dist.get_rank()]], GRAD_TOLERANCE[torch.float32])
-
-
-DISAGREEMENTS = {
-    "entropy": lambda rank: rank == 0,
-    "temperature": lambda rank: [0.7, 1.0][rank],
-    "labels": lambda rank: ints(1, 2, 3).roll(rank),
-    "mask": lambda rank: ints(1, 1, rank),
-    "hidden": lambda rank: make((3,), seed=rank)[0],
-    "score_ids": lambda rank: ints(4, 5).roll(rank).expand(3, 2),
-    "bias": lambda rank: rand(300) if rank else None,
-    "vocab_size": lambda rank: 500 + rank,
-    "softcap": lambda rank: 30.0 + rank,
-    "logit_scale": lambda rank: 1.0 + rank,
-    "logit_dtype": lambda rank: [None, torch.bfloat16][rank],
-    "teacher": lambda rank: Teacher(*make((3,), seed=rank)[:2]),
-}
-
-
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device assertion ends the process")
-@on_ranks(2)
-def test_ranks_that_disagree_all_raise(backend):
-    call = dict(zip(["hidden", "weight", "labels"], make((3,)), strict=True))
-    for name, value in DISAGREEMENTS.items():
-        with pytest.raises(RuntimeError, match="the ranks disagree"):
-            linear_logprobs(**call | {name: value(dist.get_rank())}, group=dist.group.WORLD, backend=backend)
-
-
-@on_ranks(2)
-def test_an_overflow_on_one_rank_is_no_disagreement():
-    hidden, weight, labels = make((3,), dtype=torch.float16)
-    hidden[0, 0] = 65504 if dist.get_rank() else torch.inf
-    out = linear_logprobs(hidden, weight, labels, group=dist.group.WORLD, backend="unfused")
-    assert out.log_probs.isnan().tolist() == [True, False, False]
-
-
-@on_ranks(2)
-def test_ranks_may_differ_by_rounding_and_at_unscored_tokens():
-    (hidden, weight, labels), temperature = make((3,)), rand(3) + 0.5
-    options = {"mask": ints(1, 0, 1), "temperature": temperature}
-    want = oracle(hidden, weight, labels, **options)
-    if dist.get_rank():
-        hidden = hidden * (1 + 1e-6)
-        hidden[1], temperature[1], labels[1] = 100, torch.nan, 7
-    out = linear_logprobs(hidden, weight.chunk(2)[dist.get_rank()], labels, group=dist.group.WORLD, **options)
-    assert_values(out, want)

@@ -1,0 +1,86 @@
+"""A teacher under vocab and sequence parallelism."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from logitless import Teacher, linear_logprobs
+from tests.support.cases import (
+    DEVICE,
+    assert_same_bits,
+    assert_values,
+    ints,
+    make,
+    make_teacher,
+    rand,
+    rand_ids,
+    run,
+)
+from tests.support.oracle import oracle
+from tests.support.sharded import check_sharded, on_ranks
+
+each_divergence = pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.3])
+
+
+@each_divergence
+@pytest.mark.parametrize("passes", [1, 2])
+@on_ranks(2)
+def test_teacher(backend, passes, divergence):
+    hidden, weight, labels = make((130,), v=600)
+    options = {"teacher": make_teacher((130,), v=600, bias=rand(600), logit_scale=1.2), "divergence": divergence}
+    options |= {"temperature": rand(130) + 0.5, "mask": rand(130, seed=3) > 0.2, "score_ids": rand_ids((130,), 2, 550)}
+    with mock.patch.multiple("logitless.ops.core.chunks", TEACHER_BYTES=0, KEPT_BYTES=0):
+        check_sharded(hidden, weight, labels % 550, backend, passes, sequence_parallel=True, vocab_size=550, **options)
+
+
+@each_divergence
+@on_ranks(2)
+def test_teacher_with_a_rank_that_has_no_probability(backend, divergence):
+    hidden, weight, labels = make((3,), v=60)
+    options = {"divergence": divergence, "entropy": False}
+    check_sharded(hidden, weight, labels % 25, backend, teacher=make_teacher((3,), v=60), vocab_size=25, **options)
+
+    def banning(ids):
+        return torch.zeros(60, device=DEVICE).index_fill(0, ints(*ids), -torch.inf)
+
+    cold = -500.0 * (torch.arange(60, device=DEVICE) >= 30)
+    all_of_rank_1, rank = banning(range(30, 60)), dist.get_rank()
+    for bias, teacher_bias in (all_of_rank_1, 0 * cold), (0 * cold, all_of_rank_1), (cold, banning([40])):
+        teacher = make_teacher((3,), v=60, bias=teacher_bias)
+        shard = Teacher(teacher.hidden, teacher.weight.chunk(2)[rank], teacher_bias.chunk(2)[rank])
+        ours = {"bias": bias.chunk(2)[rank], "teacher": shard, "group": dist.group.WORLD, "backend": backend}
+        out = linear_logprobs(hidden, weight.chunk(2)[rank], labels % 30, **ours, **options)
+        assert_values(out, oracle(hidden, weight, labels % 30, bias=bias, teacher=teacher, **options))
+
+
+@each_divergence
+@on_ranks(2)
+def test_equal_heads_give_exactly_zero_in_the_promised_collectives(backend, divergence):
+    hidden, weight, labels = make((130,), v=60, seed=0)
+    shard = weight * (1 + dist.get_rank())
+    options = {"teacher": Teacher(hidden, shard), "divergence": divergence, "group": dist.group.WORLD}
+    with (
+        mock.patch("logitless.ops.core.chunks.TEACHER_BYTES", 0),
+        mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather,
+    ):
+        out, grads = run(
+            linear_logprobs, hidden, shard, labels, lambda x: x.divergence.sum(), backend=backend, **options
+        )
+    assert not out.divergence.any() and not any(grad.any() for grad in grads)
+    assert gather.call_count == (1 if isinstance(divergence, str) else 2)
+
+
+@on_ranks(2)
+def test_teacher_shards_and_states():
+    (hidden, weight, labels), teacher = make((4,)), make_teacher((4,))
+    options = {"group": dist.group.WORLD, "sequence_parallel": True, "backend": "unfused"}
+    hidden, split = (x.chunk(2)[dist.get_rank()] for x in (hidden, teacher.hidden))
+    results = [
+        linear_logprobs(hidden, weight, labels, teacher=Teacher(x, teacher.weight), **options)
+        for x in (split, teacher.hidden)
+    ]
+    assert_same_bits(*results)
+    with pytest.raises(ValueError, match="both weights to one size before you split them"):
+        linear_logprobs(hidden, weight, labels, teacher=make_teacher((4,), v=320), vocab_size=590, **options)
