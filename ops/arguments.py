@@ -70,7 +70,7 @@ def parse(
     checks.check_flag("mean_logit", mean_logit)
     checks.check_skip_mass(skip_mass)
     checks.check_flag("sequence_parallel", sequence_parallel)
-    checks.check_choice("backend", backend, ("auto", "fused", "unfused"))
+    checks.check_choice("backend", backend, checks.BACKENDS)
     checks.check_choice("logit_dtype", logit_dtype, (None, *checks.FLOATS))
     checks.check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
     checks.check_factor("logit_scale", logit_scale)

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.forward_ad import unpack_dual
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+BACKENDS = ("auto", "fused", "unfused")
 INTEGERS = (torch.int64, torch.int32)
 _FP32 = torch.finfo(torch.float32)
 

@@ -7,9 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from logitless._hosts.options import checked_options
+
 from ._call import FusedMethod
 from ._model import find_language_model, has_value_head, holds_head
-from ._options import PATCH_OPTIONS, checked_options
+from ._options import PATCH_OPTIONS
 from ._reasons import why_own_logits, why_own_loss, why_unfused
 
 _ENTRIES = ("forward", "_postprocess")  # the schedule that overlaps 1F1B calls only the second

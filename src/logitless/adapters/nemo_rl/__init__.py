@@ -11,7 +11,7 @@ from typing import Any
 from nemo_rl.distributed.ray_actor_environment_registry import ACTOR_ENVIRONMENT_REGISTRY
 from nemo_rl.models.policy import lm_policy
 
-from logitless.megatron._options import checked_options
+from logitless._hosts.options import checked_options
 from logitless.ops.warn import warn_once
 
 from ._seams import NEMO_RL, SKIP_MASS_KEY

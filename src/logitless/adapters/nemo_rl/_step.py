@@ -22,9 +22,9 @@ from nemo_rl.distributed import model_utils
 from nemo_rl.models.megatron import train
 from torch import Tensor
 
+from logitless._hosts.options import checked_options
 from logitless._hosts.replaced import replaced
 from logitless.megatron import DeferredLogits, defer_logits
-from logitless.megatron._options import checked_options
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_on_device
 from logitless.ops.warn import warn_once

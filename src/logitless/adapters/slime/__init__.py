@@ -15,9 +15,9 @@ from typing import Any
 from slime.backends.megatron_utils import loss as slime_loss
 from slime.backends.megatron_utils import model as slime_model
 
+from logitless._hosts.options import checked_options
 from logitless._hosts.seams import Host
 from logitless.megatron import defer_logits
-from logitless.megatron._options import checked_options
 from logitless.ops.warn import warn_once
 
 from ._score import get_log_probs_and_entropy, score

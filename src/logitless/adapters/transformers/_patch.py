@@ -110,7 +110,7 @@ def _check_options(lm: Any, options: dict[str, Any]) -> None:
             f"{name}={options[name]!r} was passed, but patch keeps the model's own loss and takes only "
             f"{', '.join(_OPTIONS)}. Use causal_lm_logprobs for the other options"
         )
-    checks.check_choice("backend", options.get("backend", "auto"), ("auto", "fused", "unfused"))
+    checks.check_choice("backend", options.get("backend", "auto"), checks.BACKENDS)
     # The op checks the rest, on no tokens.
     weight = torch.zeros(1, device="cpu").expand(lm.config.get_text_config().vocab_size, 1)
     wired_logprobs(weight[:0], WiredWeight(weight), weight[:0, 0].long(), **options | {"backend": "unfused"})

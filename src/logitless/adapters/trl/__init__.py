@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from logitless._hosts.options import checked_options
 from logitless._hosts.seams import Host
-from logitless.ops import checks
 
 from ._functions import DivergenceFunction, LogProbFunction
 
@@ -23,10 +23,7 @@ def enable(*, skip_mass: float = 0.0, backend: str = "auto", logit_dtype: torch.
     The options are those of `linear_logprobs` that TRL does not decide. A second call replaces those of the first.
     Trainers that exist already are reached too.
     """
-    checks.check_skip_mass(skip_mass)
-    checks.check_choice("backend", backend, ("auto", "fused", "unfused"))
-    checks.check_choice("logit_dtype", logit_dtype, (None, *checks.FLOATS))
-    options = {"skip_mass": skip_mass, "backend": backend, "logit_dtype": logit_dtype}
+    options = checked_options(skip_mass=skip_mass, backend=backend, logit_dtype=logit_dtype)
 
     from trl.trainer import utils
 
