@@ -1,5 +1,7 @@
 """Numbers and size arithmetic that the kernels share with the op. This file needs no Triton."""
 
+from typing import Any, NamedTuple
+
 # Stands for a logit of -inf. It is finite, so that 0 × ABSENT and ABSENT − ABSENT are 0 and not NaN.
 ABSENT = -1e38
 
@@ -14,6 +16,19 @@ COLUMN_MULTIPLE = 256
 
 # The sparse backward cuts the vocabulary into at most this many bands. A power of two.
 MAX_BANDS = 64
+
+# It counts a token's budget in integers, whose sums are exact. A thousandth is held back for the shares' rounding.
+BUDGET_UNITS = 2**20
+AFFORDABLE_UNITS = BUDGET_UNITS - BUDGET_UNITS // 1000
+
+
+class BandRule(NamedTuple):
+    """The numbers by which the sparse backward chooses its bands."""
+
+    band_rows: Any
+    budget: Any  # this rank's part of skip_mass
+    density: Any  # a token keeps a band whose rows have this share each, or more
+    break_even: Any  # a band that this share of the tokens keeps, or more, is kept for all
 
 
 def ceil_div(size: int, block: int) -> int:

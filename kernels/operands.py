@@ -1,18 +1,9 @@
-"""Prepares a launch: puts tensors and constants into a form for which Triton compiles each kernel only once."""
-
-import functools
-from typing import Any
+"""Puts tensors into a form for which Triton compiles each kernel only once."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from .constants import COLUMN_MULTIPLE, round_up
-
-
-def on_grid(kernel: Any, grid: tuple[int, ...]) -> Any:
-    """`kernel[grid]` with fused multiply-adds, which are no longer the default from Triton 3.10 on."""
-    return functools.partial(kernel[grid], enable_fp_fusion=True)
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -42,9 +33,3 @@ def as_operand(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == dtype and is_operand(x):
         return x
     return empty_operand(x, x.shape[0], x.shape[1], dtype).copy_(x)
-
-
-@functools.lru_cache(maxsize=None, typed=True)
-def static(values: Any) -> Any:
-    """A named tuple whose fields are all constants of the compiled kernel."""
-    return type(values)(*map(tl.constexpr, values))

@@ -11,8 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .constants import SLOT_MULTIPLE, ceil_div, round_up
+from .launcher import launch
+from .matmul.turns import EXTENT_WORDS, clear_counters
 from .numerics import LOG2_E
-from .operands import aligned, empty_operand, on_grid
+from .operands import aligned, empty_operand
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
@@ -20,9 +22,9 @@ _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 class Slots(NamedTuple):
     """Which token lies in which slot, and what the kernels need to know of it."""
 
-    live_count: Tensor  # [2] int32: that count, and then whether all the live labels are in the vocabulary
-    token: Tensor  # [slots] int32: the token in each slot
-    slot: Tensor  # [slots] int32: each live token's slot
+    live_count: Tensor  # int32: that count, whether all the live labels are in the vocabulary, and a matmul's counters
+    token: Tensor  # [slots] int32: the token in each slot, then -1
+    slot: Tensor  # [slots] int32: each token's slot, or -1 if it is not live
     label: Tensor  # [slots] int32, counted from this rank's first vocabulary row
     rate: Tensor  # [slots] fp32: log₂(e) / T, which turns a logit into an exponent of 2
 
@@ -56,15 +58,18 @@ def _assign(
         live = (token < n) & (label != ignore_index)
         slot = count + tl.cumsum(live.to(tl.int32), 0) - 1
         tl.store(slots.token + slot, token, mask=live)
-        tl.store(slots.slot + token, slot, mask=live)
+        tl.store(slots.slot + token, tl.where(live, slot, -1), mask=token < n)
         tl.store(slots.label + slot, (label - first_id).to(tl.int32), mask=live)
         tl.store(slots.rate + slot, rate, mask=live)
         count += tl.sum(live.to(tl.int32), 0)
         bad |= (live & ((label < 0) | (label >= vocab_size))).to(tl.int32)
-    padding = count + tl.arange(0, _SLOT_MULTIPLE)
-    in_last_tile = padding < tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE
-    tl.store(slots.label + padding, -1, mask=in_last_tile)
-    tl.store(slots.rate + padding, 0.0, mask=in_last_tile)
+    slot_count = tl.cdiv(n, _SLOT_MULTIPLE) * _SLOT_MULTIPLE
+    for start in range(count, slot_count, BLOCK):
+        empty = start + tl.arange(0, BLOCK)
+        tl.store(slots.token + empty, -1, mask=empty < slot_count)
+        tl.store(slots.label + empty, -1, mask=empty < slot_count)
+        tl.store(slots.rate + empty, 0.0, mask=empty < slot_count)
+    clear_counters(slots.live_count)
     tl.store(slots.live_count, count)
     tl.store(slots.live_count + 1, 1 - tl.max(bad, 0))
 
@@ -74,10 +79,10 @@ def assign_slots(labels: Tensor, inv_temperature: Tensor, ignore_index: int, fir
     n = labels.shape[0]
     slot_count = round_up(n, SLOT_MULTIPLE)
     token, slot, label = labels.new_empty(3, slot_count, dtype=torch.int32).unbind()
-    slots = Slots(token.new_empty(2), token, slot, label, inv_temperature.new_empty(slot_count))
+    slots = Slots(token.new_empty(EXTENT_WORDS), token, slot, label, inv_temperature.new_empty(slot_count))
     labels, inv_temperature = aligned(labels), aligned(inv_temperature)
-    on_grid(_assign, (1,))(
-        labels, inv_temperature, slots, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=8
+    launch(
+        _assign, (1,), labels, inv_temperature, slots, n, ignore_index, first_id, vocab_size, BLOCK=2048, num_warps=16
     )
     return slots
 
@@ -127,7 +132,9 @@ def pack(
     if buffer is None:
         buffer = empty_operand(hidden, round_up(token_count, SLOT_MULTIPLE), h)
     block_rows, block_columns = (4, 1024) if h > 256 else (32, 128)
-    on_grid(_gather, (ceil_div(buffer.shape[0], block_rows),))(
+    launch(
+        _gather,
+        (ceil_div(buffer.shape[0], block_rows),),
         hidden,
         buffer,
         slots,
@@ -136,8 +143,8 @@ def pack(
         h,
         hidden.stride(0),
         buffer.stride(0),
-        block_rows,
-        block_columns,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
     )
     unpacked = hidden[first_slot : first_slot + buffer.shape[0]] if may_skip else None
     return PackedHidden(buffer, unpacked, first_slot, token_count)

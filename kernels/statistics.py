@@ -3,6 +3,7 @@
 Between kernels and ranks, each tuple travels as one [fields, N] tensor, whose rows are in the order given here.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 
@@ -46,3 +47,9 @@ class KLs(NamedTuple):
 
     student: Any  # KL(S‖T) for the reverse KL, and KL(S‖M) for a mixture M
     teacher: Any  # KL(T‖S) for the forward KL, and KL(T‖M) for a mixture
+
+
+@functools.cache
+def rows_of(kind: Any) -> Any:
+    """Each field's row in the stacked tensor. Kernels take these, since pointers would change alignment with N."""
+    return kind(*range(len(kind._fields)))

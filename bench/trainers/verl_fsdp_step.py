@@ -6,7 +6,7 @@
 
 The model has Qwen3-0.6B's shape and random weights. A step is verl's `train_batch` on one micro-batch a rank:
 forward, `ppo_loss` with an entropy bonus, backward and AdamW, in bf16 with gradient checkpointing. Peak memory
-counts everything on the GPU, weights and optimizer state included.
+counts everything on the GPU, weights and optimizer state included. The samples are packed, as is verl's default.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.timing import MIB, burst, peak_bytes
@@ -41,12 +42,22 @@ PATHS: dict[str, dict[str, Any]] = {
 }
 QWEN3_0_6B = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
 QWEN3_0_6B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-TINY = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+# verl's Triton kernel takes only multiples of 128 as the hidden size.
+TINY = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 48, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
 FORMATS = {"ms": ".1f", "peak MiB": ".0f", "loss": ".4f", "gradient norm": ".4f"}
 
 
-def build_engine(checkpoint: str, strategy: str, packed: bool, settings: dict[str, Any]) -> Any:
+def packed_sdpa(length: int, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple:
+    """Stands in for flash-attn. Packed samples of one length are a batch, and need no mask."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    inputs = (x.squeeze(0).unflatten(1, (-1, length)).transpose(0, 1) for x in (query, key, value))
+    output, _weights = sdpa_attention_forward(module, *inputs, None, scaling=options["scaling"])
+    return output.flatten(0, 1)[None], None
+
+
+def build_engine(checkpoint: str, strategy: str, attention: str, settings: dict[str, Any]) -> Any:
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
     from verl.workers.engine import EngineRegistry
@@ -54,8 +65,8 @@ def build_engine(checkpoint: str, strategy: str, packed: bool, settings: dict[st
     model = HFModelConfig(
         path=checkpoint,
         load_tokenizer=False,
-        use_remove_padding=packed,
-        override_config={"attn_implementation": "flash_attention_2" if packed else "sdpa"},
+        use_remove_padding=True,
+        override_config={"attn_implementation": attention},
         **settings,
     )
     engine_config = FSDPEngineConfig(strategy=strategy, use_torch_compile=torch.cuda.is_available())
@@ -100,7 +111,7 @@ def measure(engine: Any, batch: Any, seconds: float, place: Place) -> dict[str, 
     }
 
 
-def run_paths(args: argparse.Namespace, checkpoint: str, packed: bool, place: Place) -> list[dict[str, Any]]:
+def run_paths(args: argparse.Namespace, checkpoint: str, attention: str, place: Place) -> list[dict[str, Any]]:
     from transformers import Qwen3ForCausalLM
 
     rows = []
@@ -110,7 +121,7 @@ def run_paths(args: argparse.Namespace, checkpoint: str, packed: bool, place: Pl
         restore_forward = mock.patch.object(Qwen3ForCausalLM, "forward", Qwen3ForCausalLM.forward)
         try:
             with restore_forward, contextlib.redirect_stdout(io.StringIO()):
-                engine = build_engine(checkpoint, args.strategy, packed, settings)
+                engine = build_engine(checkpoint, args.strategy, attention, settings)
                 row |= measure(engine, build_batch(engine, args), 0.01 if args.tiny else 2.0, place)
         except Exception:  # one path's failure must not cost the others their figures
             row["failed"] = traceback.format_exc(limit=-1)[-900:]
@@ -150,11 +161,12 @@ def main() -> None:
     args = parse_arguments()
     warnings.filterwarnings("ignore", message="(?!logitless)")
     import transformers
+    from verl.utils import torch_functional
 
     transformers.logging.disable_progress_bar()
     place = Place.find()
-    # Without flash-attn, packed samples would need a mask as large as the batch squared. These are all of one length.
-    packed = place.on_gpu and importlib.util.find_spec("flash_attn") is not None
+    transformers.AttentionInterface.register("packed_sdpa", partial(packed_sdpa, args.length))
+    attention = "flash_attention_2" if transformers.utils.is_flash_attn_2_available() else "packed_sdpa"
     config = transformers.Qwen3Config(tie_word_embeddings=True, **TINY if args.tiny else QWEN3_0_6B)
     with tempfile.TemporaryDirectory() as folder:
         if not dist.is_initialized():
@@ -162,15 +174,17 @@ def main() -> None:
             dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=0, world_size=1)
         torch.manual_seed(0)
         transformers.Qwen3ForCausalLM(config).save_pretrained(f"{folder}/model")
-        rows = run_paths(args, f"{folder}/model", packed, place)
+        rows = run_paths(args, f"{folder}/model", attention, place)
         dist.destroy_process_group()
     if place.rank > 0:
         return
     print(
         f"{place.ranks} x {place.device_name}, {args.strategy}, H {config.hidden_size}, V {config.vocab_size}, "
         f"{config.num_hidden_layers} layers. A rank has {args.samples} samples of {args.length} tokens, "
-        f"{args.prompt_share:.0%} prompt, {'packed for flash-attn' if packed else 'not packed, with SDPA'}.\n"
+        f"{args.prompt_share:.0%} prompt, with {attention}.\n"
     )
+    if not torch_functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE:
+        print("Without flash-attn's cross entropy, stock verl loops over the tokens: its time is not a fair one.\n")
     done = [row for row in rows if "failed" not in row]
     print(table(["path", *FORMATS], [[row["path"], *(format(row[k], f) for k, f in FORMATS.items())] for row in done]))
     for row in rows:

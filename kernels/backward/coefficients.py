@@ -5,16 +5,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..numerics import LN_2, MIN_EXPONENT
+from ..numerics import LN_2, LOG2_E, MIN_EXPONENT
 
 
 class Coefficients(NamedTuple):
-    """With d = (x − maximum) / T, the gradient is exp(d)·(a + b·d) + c.
+    """With d = (x − maximum) / T, the gradient is exp(d)·(a + b·d) + c. Each is a vector over the tokens."""
 
-    Each is a vector, indexed by slot or through a `Listing`. They are 0 for the rows that pad a slab's last tile.
-    """
-
-    rate: Any
+    rate: Any  # given as 1 / T; `load_coefficients` turns it into log₂(e) / T
     maximum: Any
     a: Any
     b: Any = None  # None if the entropy has no gradient
@@ -22,12 +19,10 @@ class Coefficients(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Which token each row of a slab belongs to, for each band of its columns.
+    """Which token lies in which row of a slab, for each band of its columns. The exact backward has just one band."""
 
-    A token's coefficients are then at index token + 1. Index 0 holds zeros, for the rows whose token is -1.
-    """
-
-    token: Any  # [bands, stride] int32
+    token: Any  # [bands, stride] int32: the token in each row, then -1
+    row: Any  # [bands, stride] int32: each token's row, or -1
     band_rows: Any
     stride: Any
 
@@ -38,15 +33,21 @@ def token_at(listing: Listing, rows: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_coefficients(given: Coefficients, index: tl.tensor) -> Coefficients:
+def of_token(vector: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """0 for the token -1, so that the rows which pad a slab's last tile get no gradient."""
+    return tl.load(vector + token, mask=token >= 0, other=0)
+
+
+@triton.jit
+def load_coefficients(given: Coefficients, token: tl.tensor) -> Coefficients:
     """A Triton function cannot return None, so `a` fills the place of a coefficient that is compiled out."""
-    a = tl.load(given.a + index)
+    a = of_token(given.a, token)
     return Coefficients(
-        rate=tl.load(given.rate + index),
-        maximum=tl.load(given.maximum + index),
+        rate=of_token(given.rate, token) * LOG2_E,
+        maximum=of_token(given.maximum, token),
         a=a,
-        b=a if given.b is None else tl.load(given.b + index) * LN_2,
-        c=a if given.c is None else tl.load(given.c + index),
+        b=a if given.b is None else of_token(given.b, token) * LN_2,
+        c=a if given.c is None else of_token(given.c, token),
     )
 
 

@@ -1,6 +1,6 @@
 """Multiplies the gradient of the logits out into dH and dW.
 
-In one launch each element of the output has one writer, so even its atomic adds are deterministic.
+An element of the output has one writer in a launch, or several that take turns. So even atomic adds are deterministic.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
+from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
-from ..operands import is_operand, on_grid
-from ..packing import PackedHidden, Slots
+from ..operands import is_operand
+from ..packing import PackedHidden
 
 
 class Output(NamedTuple):
@@ -28,7 +29,7 @@ class Output(NamedTuple):
     scale: Any
     unscale: Any  # undoes the factor that kept an fp16 slab in range
     width: Any
-    token: Any = None  # the output row of each row of the product; None if they are the same
+    token: Any = None  # the output row of each row of the product, or -1; None if they are the same
 
 
 @triton.jit
@@ -50,30 +51,21 @@ def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, rea
 
 @triton.jit
 def _output_rows(output: Output, tile: Tile) -> tl.tensor:
-    return tile.rows if output.token is None else tl.load(output.token + tile.rows)
+    return tl.where(tile.rows < tile.m, tile.rows, -1) if output.token is None else tl.load(output.token + tile.rows)
 
 
 @triton.jit
-def _emit_tile(output: Output, output_rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
-    return _emit(output, x, output_rows, tile.columns, tile.rows < tile.m)
+def _emit_tile(output: Output, rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    return _emit(output, x, rows, tile.columns, rows >= 0)
 
 
-def hidden_grad(slab: Tensor, weight: Tensor, slots: Slots, output: Output, tiles: Tiles) -> None:
-    epilogue = Epilogue(_output_rows, _emit_tile, output._replace(token=slots.token))
-    matmul(HIDDEN_GRAD, slab, weight, slots, epilogue, tiles)
+_ADDED_HIDDEN_GRAD = HIDDEN_GRAD._replace(adds=True)
 
 
-@triton.jit
-def _emit_listed_tile(output: Output, tokens: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
-    return _emit(output, x, tokens, tile.columns, tokens >= 0)
-
-
-def band_hidden_grad(
-    slab: Tensor, weight: Tensor, work_list: Tensor, tokens: Tensor, output: Output, tiles: Tiles
-) -> None:
-    """One band's terms of dH. `tokens` has the token of each of its rows, and then -1."""
-    epilogue = Epilogue(_output_rows, _emit_listed_tile, output._replace(token=tokens))
-    matmul(HIDDEN_GRAD, slab, weight, work_list, epilogue, tiles)
+def hidden_grad(slab: Tensor, weight: Tensor, extent: Extent, output: Output, tiles: Tiles) -> None:
+    """`output.token` says whose each row of the product is."""
+    form = HIDDEN_GRAD if output.add_to is None else _ADDED_HIDDEN_GRAD
+    matmul(form, slab, weight, extent, Epilogue(_output_rows, _emit_tile, output), tiles)
 
 
 def weight_grad(
@@ -116,8 +108,17 @@ def _sparse_product(
 def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:
     """Output row r is the sum of values[i]·matrix[sources[i]] for i from starts[r] to starts[r + 1]."""
     grid = (starts.shape[0] - 1, ceil_div(output.width, 1024))
-    on_grid(_sparse_product, grid)(
-        starts, sources, values, matrix, output, matrix.stride(0), BLOCK_TERMS=8, BLOCK_COLUMNS=1024
+    launch(
+        _sparse_product,
+        grid,
+        starts,
+        sources,
+        values,
+        matrix,
+        output,
+        matrix.stride(0),
+        BLOCK_TERMS=8,
+        BLOCK_COLUMNS=1024,
     )
 
 

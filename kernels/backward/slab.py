@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
 from ..forward.scan import KeptExponents
+from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
-from ..operands import on_grid
 from ..packing import PackedHidden, Slots
 from ..transform import Transform, softcap_slope, to_logits
-from .coefficients import Coefficients, Listing, apply_coefficients, as_columns, load_coefficients, token_at
+from .coefficients import Coefficients, Listing, apply_coefficients, as_columns, load_coefficients, of_token, token_at
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
@@ -23,13 +23,12 @@ _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 class _Arguments(NamedTuple):
     coefficients: Coefficients
     transform: Transform
-    listing: Listing | None = None  # None if the coefficients are indexed by slot
+    listing: Listing
 
 
 @triton.jit
 def _load_tokens(args: _Arguments, tile: Tile) -> Coefficients:
-    index = tile.rows if args.listing is None else token_at(args.listing, tile.rows, tile.first_column) + 1
-    return load_coefficients(args.coefficients, index)
+    return load_coefficients(args.coefficients, token_at(args.listing, tile.rows, tile.first_column))
 
 
 @triton.jit
@@ -52,7 +51,7 @@ def recompute_slab(
     weight: Tensor,
     extent: Extent,
     coefficients: Coefficients,
-    listing: Listing | None,
+    listing: Listing,
     transform: Transform,
     tiles: Tiles,
     slab: Tensor,
@@ -66,7 +65,6 @@ def recompute_slab(
 def _from_kept(
     args: _Arguments,
     kept: KeptExponents,
-    sources: tl.tensor,
     live_count: tl.tensor,
     slab: tl.tensor,
     stride: int,
@@ -82,10 +80,11 @@ def _from_kept(
     count = tl.load(live_count)
     for start in range(0, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE, BLOCK_ROWS):
         slot = start + tl.arange(0, BLOCK_ROWS)[:, None]
-        source = tl.load(sources + slot)
+        token = tl.load(args.listing.token + slot)
+        source = of_token(kept.slots.slot, token)
         inside = (slot < count) & (columns < stride)
         exponent = tl.load(kept.exponents + source.to(tl.int64) * stride + columns, mask=inside, other=0)
-        per_token = load_coefficients(args.coefficients, slot)
+        per_token = load_coefficients(args.coefficients, token)
         rate, maximum = per_token.rate, per_token.maximum
         m = tl.load(kept.m + first // TILE_WIDTH * m_stride + source, mask=slot < count, other=0)
         exponent = exponent.to(tl.float32) + (m - maximum) * rate
@@ -96,52 +95,54 @@ def _from_kept(
 
 
 def convert_kept(
-    kept: KeptExponents, slots: Slots, coefficients: Coefficients, transform: Transform, tiles: Tiles, slab: Tensor
+    kept: KeptExponents,
+    slots: Slots,
+    coefficients: Coefficients,
+    listing: Listing,
+    transform: Transform,
+    tiles: Tiles,
+    slab: Tensor,
 ) -> None:
     """`slab` is `kept.exponents` viewed in the operands' dtype."""
-    sources = kept.slots.slot[slots.token.clamp(0, len(slots.token) - 1)]  # past the live slots it holds anything
-    on_grid(_from_kept, (ceil_div(slab.shape[1], 128),))(
-        _Arguments(coefficients, transform),
+    launch(
+        _from_kept,
+        (ceil_div(slab.shape[1], 128),),
+        _Arguments(coefficients, transform, listing),
         kept,
-        sources,
         slots.live_count,
         slab,
         slab.stride(0),
         kept.m.stride(0),
-        tiles.n,
+        TILE_WIDTH=tiles.n,
         BLOCK_ROWS=128,
         BLOCK_COLUMNS=128,
         num_warps=8,
     )
 
 
-@triton.jit(do_not_specialize=["first_id", "vocab_rows", "pin_count"])
+@triton.jit(do_not_specialize=["first_id", "vocab_rows", "token_count", "pins_per_token"])
 def _pin(
     ids: tl.tensor,
     values: tl.tensor,
-    slots: Slots,
+    listing: Listing,
     slab: tl.tensor,
     first_id: tl.int32,
     vocab_rows: tl.int32,
-    pin_count: tl.int32,
+    token_count: tl.int32,
+    pins_per_token: tl.int32,
     stride: int,
     BLOCK: tl.constexpr,
 ) -> None:
     pin = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    slot = pin // pin_count
-    live = slot < tl.load(slots.live_count)
-    at = tl.load(slots.token + slot, mask=live, other=0).to(tl.int64) * pin_count + pin % pin_count
-    column = tl.load(ids + at, mask=live, other=-1) - first_id
+    token = pin // pins_per_token
+    column = tl.load(ids + pin, mask=token < token_count, other=-1) - first_id
     inside = (column >= 0) & (column < vocab_rows)
-    tl.store(
-        slab + slot * stride + column,
-        narrow(tl.load(values + at, mask=inside), slab.dtype.element_ty),
-        mask=inside,
-    )
+    row = tl.load(listing.row + column.to(tl.int32) // listing.band_rows * listing.stride + token, inside, other=-1)
+    value = narrow(tl.load(values + pin, mask=row >= 0), slab.dtype.element_ty)
+    tl.store(slab + row.to(tl.int64) * stride + column, value, mask=row >= 0)
 
 
-def pin(ids: Tensor, values: Tensor, slots: Slots, first_id: int, slab: Tensor) -> None:
+def pin(ids: Tensor, values: Tensor, listing: Listing, first_id: int, slab: Tensor) -> None:
     """Overwrites the slab's entries at the [N, P] `ids` that fall inside it. Its first column is `first_id`."""
-    on_grid(_pin, (ceil_div(ids.numel(), 512),))(
-        ids, values, slots, slab, first_id, slab.shape[1], ids.shape[1], slab.stride(0), BLOCK=512
-    )
+    grid = (ceil_div(ids.numel(), 128),)
+    launch(_pin, grid, ids, values, listing, slab, first_id, slab.shape[1], *ids.shape, slab.stride(0), BLOCK=128)

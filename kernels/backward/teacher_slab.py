@@ -12,21 +12,21 @@ from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
 from ..divergence import Mixture, compare, gradient_term, kind_of
+from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import INTERPRETED, Tiles
 from ..numerics import narrow
-from ..operands import on_grid
 from ..packing import PackedHidden
 from ..statistics import Normalizers
 from ..transform import Transform, softcap_slope, to_logits
-from .coefficients import Coefficients, Listing, apply_coefficients, load_coefficients, token_at
+from .coefficients import Coefficients, Listing, apply_coefficients, load_coefficients, of_token, token_at
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
 
 class DivergenceCoefficients(NamedTuple):
-    """Vectors that are indexed as `Coefficients` are, which also give the student's maximum."""
+    """Vectors over the tokens. `Coefficients` has the student's maximum."""
 
     weight: Any  # the divergence's upstream gradient, times the slope from W·h to z
     student_kl: Any
@@ -96,24 +96,24 @@ def _combine(
         rows = first_row + tl.arange(0, BLOCK_ROWS)
         columns = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
         token = token_at(listing, rows, first_column)
-        index, live = token[:, None] + 1, token >= 0
+        tokens, live = token[:, None], token >= 0
         source = rows if logits.row_of_token is None else tl.load(logits.row_of_token + token, mask=live, other=0)
         at = source.to(tl.int64)[:, None] * logits_stride + columns
 
         x = tl.load(logits.student + at, mask=live[:, None], other=0)
-        per_token = load_coefficients(coefficients, index)
+        per_token = load_coefficients(coefficients, tokens)
         rate, maximum = per_token.rate, per_token.maximum
         dx = apply_coefficients(coefficients, per_token, (x - maximum) * rate)
         if logits.teacher is not None:
             normalizers = Normalizers(
                 student_maximum=maximum,
-                student_log_sum=tl.load(divergence.student_log_sum + index),
-                teacher_maximum=tl.load(divergence.teacher_maximum + index),
-                teacher_log_sum=tl.load(divergence.teacher_log_sum + index),
+                student_log_sum=of_token(divergence.student_log_sum, tokens),
+                teacher_maximum=of_token(divergence.teacher_maximum, tokens),
+                teacher_log_sum=of_token(divergence.teacher_log_sum, tokens),
             )
             pair = compare(x, tl.load(logits.teacher + at, mask=live[:, None], other=0), rate, normalizers)
-            term = gradient_term(pair, tl.load(divergence.student_kl + index), mixture, KIND)
-            weight = tl.load(divergence.weight + index)
+            term = gradient_term(pair, of_token(divergence.student_kl, tokens), mixture, KIND)
+            weight = of_token(divergence.weight, tokens)
             dx += tl.where(weight == 0, 0, weight * term)  # an infinite divergence that the loss ignores adds nothing
         if softcap is not None:
             dx *= softcap_slope(x, softcap)
@@ -131,7 +131,9 @@ def slab_from_logits(
     slab: Tensor,
 ) -> None:
     block_rows = 128 if INTERPRETED else 16  # the interpreter pays by the block
-    on_grid(_combine, (slab.shape[0] // block_rows, ceil_div(slab.shape[1], 256)))(
+    launch(
+        _combine,
+        (slab.shape[0] // block_rows, ceil_div(slab.shape[1], 256)),
         logits,
         listing,
         coefficients,
@@ -141,8 +143,8 @@ def slab_from_logits(
         slab,
         logits.student.stride(0),
         slab.stride(0),
-        kind_of(beta),
-        block_rows,
+        KIND=kind_of(beta),
+        BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=256,
         num_warps=8,
     )

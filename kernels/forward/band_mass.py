@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
+from ..launcher import launch
 from ..numerics import ABSENT
-from ..operands import on_grid
 from ..packing import Slots
 from ..statistics import PartialSums
 
@@ -43,6 +43,17 @@ def sum_bands(
     """Fills `band_mass`, [bands, N], for the tokens in a `chunk` of the slots, with each band's part of s."""
     tile_count, stride = tile_sums.m.shape
     bands, n = band_mass.shape
-    on_grid(_sum_bands, (ceil_div(chunk.stop - chunk.start, 512), bands))(
-        tile_sums, shard_maximum, slots, band_mass, chunk.start, n, tile_count, tiles_per_band, stride, BLOCK=512
+    launch(
+        _sum_bands,
+        (ceil_div(chunk.stop - chunk.start, 512), bands),
+        tile_sums,
+        shard_maximum,
+        slots,
+        band_mass,
+        chunk.start,
+        n,
+        tile_count,
+        tiles_per_band,
+        stride,
+        BLOCK=512,
     )

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from ..constants import ceil_div
 from ..divergence import Mixture, compare, kind_of, kl_terms
+from ..launcher import launch
 from ..matmul.tiles import INTERPRETED
 from ..numerics import ABSENT
-from ..operands import aligned, on_grid
+from ..operands import aligned
 from ..packing import Slots
 from ..statistics import KLs, Normalizers
 
@@ -61,7 +62,9 @@ def kl_sums(student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normali
     block_slots = (
         64 if INTERPRETED else 1
     )  # a chunk has few tokens to fill a card with; the interpreter pays by the block
-    on_grid(_kl_sums, (ceil_div(student.shape[0], block_slots),))(
+    launch(
+        _kl_sums,
+        (ceil_div(student.shape[0], block_slots),),
         student,
         teacher,
         slots,
@@ -70,8 +73,8 @@ def kl_sums(student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normali
         out,
         student.shape[1],
         student.stride(0),
-        kind_of(beta),
-        block_slots,
+        KIND=kind_of(beta),
+        BLOCK_SLOTS=block_slots,
         BLOCK_COLUMNS=512 if INTERPRETED else 2048,
         num_warps=8,
     )

@@ -8,13 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
+from ..launcher import launch
 from ..numerics import ABSENT, LOG2_E, log1p
-from ..operands import aligned, on_grid, static
+from ..operands import aligned
 from ..packing import Slots
-from ..statistics import PartialSums, TokenStats
-
-# Each field's row in a stacked [fields, N] tensor. A pointer for each would change its alignment with N.
-_ROW_OF = static(PartialSums(*range(len(PartialSums._fields))))
+from ..statistics import PartialSums, TokenStats, rows_of
 
 
 @triton.jit
@@ -104,7 +102,9 @@ def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: 
     The fields of `tile_sums` are [tiles, slots of the chunk], but for `label_logit`, which only one tile writes.
     """
     tile_count, stride = tile_sums.m.shape
-    on_grid(_merge_tiles, (ceil_div(chunk.stop - chunk.start, 16),))(
+    launch(
+        _merge_tiles,
+        (ceil_div(chunk.stop - chunk.start, 16),),
         tile_sums,
         slots,
         shard_sums,
@@ -113,7 +113,7 @@ def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: 
         vocab_rows,
         tile_count,
         stride,
-        _ROW_OF,
+        ROW_OF=rows_of(PartialSums),
         BLOCK=16,
         num_warps=8,
     )
@@ -177,7 +177,9 @@ def merge_ranks(
     """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
     ranks, _, n = rank_sums.shape
     out = rank_sums.new_empty(len(TokenStats._fields), n)
-    on_grid(_merge_ranks, (ceil_div(n, 128),))(
+    launch(
+        _merge_ranks,
+        (ceil_div(n, 128),),
         rank_sums,
         aligned(labels),
         aligned(inv_temperature),
@@ -187,7 +189,7 @@ def merge_ranks(
         rank_sums.stride(0),
         ignore_index,
         vocab_size,
-        _ROW_OF,
+        ROW_OF=rows_of(PartialSums),
         BLOCK=128,
     )
     return out

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
+from ..launcher import launch
 from ..matmul.tiles import Tiles
 from ..numerics import ABSENT, dot
-from ..operands import aligned, on_grid
+from ..operands import aligned
 from ..transform import Transform, to_logits
 
 
@@ -54,7 +55,9 @@ def pick(hidden: Tensor, weight: Tensor, ids: Tensor, first_id: int, transform: 
     """[N, P] fp32 logits, and 0 for an id that is -1 or another rank's."""
     n, id_count = ids.shape
     out = ids.new_empty(n, id_count, dtype=torch.float32)
-    on_grid(_pick, (n, ceil_div(id_count, 64)))(
+    launch(
+        _pick,
+        (n, ceil_div(id_count, 64)),
         hidden,
         weight,
         aligned(ids),

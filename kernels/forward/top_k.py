@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..operands import on_grid
+from ..launcher import launch
 from ..packing import Slots
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
@@ -91,7 +91,9 @@ def select_top(candidates: Candidates, slots: Slots, chunk: slice, vocab_rows: i
     """Fills `top` for the tokens in a `chunk` of the slots."""
     tile_count, stride = candidates.best.shape
     tiles = triton.next_power_of_2(tile_count)
-    on_grid(_select, (chunk.stop - chunk.start,))(
+    launch(
+        _select,
+        (chunk.stop - chunk.start,),
         candidates,
         slots,
         top,
@@ -99,7 +101,7 @@ def select_top(candidates: Candidates, slots: Slots, chunk: slice, vocab_rows: i
         top.logits.shape[1],
         vocab_rows,
         stride,
-        tiles,
-        tile_width,
+        TILES=tiles,
+        WIDTH=tile_width,
         num_warps=1 if tiles <= 1024 else 4,
     )

@@ -1,7 +1,7 @@
 """The tile matmul for Hopper, in Gluon, with one warp that loads and two warp groups that multiply.
 
-The loader fills a ring of shared-memory stages and runs ahead across tile boundaries. Each warp group owns half
-of a tile's rows and keeps its own pace, so one can use the tensor cores while the other is in its epilogue.
+The loader draws the tiles, fills a ring of shared-memory stages, and runs ahead across tile boundaries. Each warp group
+owns half of a tile's rows and keeps its own pace, so one can use the tensor cores while the other is in its epilogue.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .schedule import Form, Tile, Work, locate, plan
 from .tiles import Tiles
+from .turns import draw, finish, wait_for
 
 # Triton 3.7 renamed the first of these, and 3.8 the other two.
 _sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -22,10 +23,16 @@ _async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_share
 _async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+_LATE_STEPS = gl.constexpr(8)
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Leaves out Triton's slow checks. The driver makes its own when it encodes the descriptor."""
 
 
 def describe(x: Tensor, block: list[int], tiles: Tiles) -> Any:
-    return TensorDescriptor(x, x.shape, x.stride(), block, _LAYOUT)
+    return _Descriptor(x, x.shape, x.stride(), block, _LAYOUT)
 
 
 class _Ring(NamedTuple):
@@ -33,6 +40,28 @@ class _Ring(NamedTuple):
     b: Any  # [stages] blocks
     full: Any  # [stages] barriers: the loads have landed
     empty: Any  # [stages] barriers: both warp groups are done with the stage
+    tile: Any  # [stages] numbers: the tile whose first step is in the stage
+
+
+@gluon.constexpr_function
+def _one_number(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], threads_per_warp=[32], warps_per_cta=[warps], order=[0])
+
+
+@gluon.jit
+def _announce(ring: _Ring, turn: gl.tensor, tile: gl.tensor, TILES: Tiles) -> None:
+    """The stage's `full` barrier then delivers the number."""
+    stage = turn % TILES.stages
+    mbarrier.wait(ring.empty.index(stage), (turn // TILES.stages & 1) ^ 1)
+    ring.tile.index(stage).store(gl.full([1], tile, gl.int32, _one_number(warps=1)))
+    _sync_threads()
+
+
+@gluon.jit
+def _receive(ring: _Ring, turn: gl.tensor, TILES: Tiles) -> gl.tensor:
+    stage = turn % TILES.stages
+    mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
+    return ring.tile.index(stage).load(_one_number(warps=4)).item()
 
 
 @gluon.jit
@@ -53,9 +82,10 @@ def _copy(
 def _load_tiles(
     a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles
 ) -> None:
-    turn = 0
-    for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
+    turn, tile = 0, draw(work, FIRST=True)
+    while tile < work.tiles:
         task = locate(tile, work, FORM, TILES)
+        _announce(ring, turn, tile, TILES)
         # A tile takes at least one step. With no live token along K that is step -1, outside the operands: zeros.
         for step in range(gl.minimum(0, task.k_steps - 1), task.k_steps):
             stage = turn % TILES.stages
@@ -68,6 +98,9 @@ def _load_tiles(
                 _copy(a, half_row, a_k, FORM.a_transposed, full, ring.a.index(2 * stage + half))
             _copy(b, b_k, task.column, FORM.b_transposed, full, ring.b.index(stage))
             turn += 1
+        tile = draw(work, FIRST=False)
+    _announce(ring, turn, tile, TILES)
+    mbarrier.arrive(ring.full.index(turn % TILES.stages))
 
 
 @gluon.jit
@@ -124,6 +157,18 @@ def _start_step(
 
 
 @gluon.jit
+def _go_on(
+    ring: _Ring, turn: gl.tensor, steps: gl.tensor, acc: gl.tensor, HALF: gl.constexpr, FORM: Form, TILES: Tiles
+) -> gl.tensor:
+    """Starts `steps` more steps after that of `turn`. Each stage is handed back when the next step has started."""
+    for done in range(turn, turn + steps):
+        acc = _start_step(ring, done + 1, acc, HALF, FORM, TILES)
+        acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
+        mbarrier.arrive(ring.empty.index(done % TILES.stages))
+    return acc
+
+
+@gluon.jit
 def _multiply(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
@@ -140,26 +185,32 @@ def _multiply(
     # Straight from the accumulator's layout, a store would fill only 16 or 32 bytes of each cache line.
     WIDE: gl.constexpr = gl.BlockedLayout([1, 4], threads_per_warp=[4, 8], warps_per_cta=[4, 1], order=[1, 0])
     layout: gl.constexpr = WIDE if FORM.gradient and out is None else MMA
-    turn = 0
-    for tile in range(gl.program_id(0), work.m_tiles * work.n_tiles, gl.num_programs(0)):
-        task = locate(tile, work, FORM, TILES)
-        row, column = task.row + HALF * (TILES.m // 2), task.column
-        rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
+    turn, tile = 0, _receive(ring, 0, TILES)
+    while tile < work.tiles:
         # Outside the loop the compiler sees that the first step starts from 0, and does not clear the accumulator.
         acc = _start_step(ring, turn, gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA), HALF, FORM, TILES)
+        task = locate(tile, work, FORM, TILES)
+        row, column, steps = task.row + HALF * (TILES.m // 2), task.column, gl.maximum(task.k_steps, 1) - 1
+        if FORM.gradient and out is None:
+            early = gl.maximum(steps - _LATE_STEPS, 0)
+            acc = _go_on(ring, turn, early, acc, HALF, FORM, TILES)
+            turn, steps = turn + early, steps - early
+        rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
         place = Tile(rows, column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout)), column, work.m, work.n)
         per_row = BEFORE(args, place)
-        for _ in range(1, task.k_steps):
-            acc = _start_step(ring, turn + 1, acc, HALF, FORM, TILES)
-            acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [acc]))
-            mbarrier.arrive(ring.empty.index(turn % TILES.stages))
-            turn += 1
-        product = hopper.warpgroup_mma_wait(0, [acc])
-        mbarrier.arrive(ring.empty.index(turn % TILES.stages))
-        turn += 1
-        result = AFTER(args, per_row, gl.convert_layout(product, layout), place)
+        product = hopper.warpgroup_mma_wait(0, [_go_on(ring, turn, steps, acc, HALF, FORM, TILES)])
+        mbarrier.arrive(ring.empty.index((turn + steps) % TILES.stages))
+        turn += steps + 1
+        product = gl.convert_layout(product, layout)
+        if FORM.adds:
+            wait_for(work, task.after, PARTS=2)
+        result = AFTER(args, per_row, product, place)
+        if work.ordered:
+            _sync_threads()
+            finish(work, PARTS=2)
         if out is not None:
             _store(out, staging.index(HALF), row, column, result.to(out.dtype))
+        tile = _receive(ring, turn, TILES)
     if out is not None:
         tma.store_wait(0)
 
@@ -189,6 +240,7 @@ def tile_matmul(
         gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),
         gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int32, [TILES.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     for stage in gl.static_range(TILES.stages):
         mbarrier.init(ring.full.index(stage), count=1)
@@ -203,5 +255,5 @@ def tile_matmul(
             (_load, (a, b, unpacked, live == token_count, ring, work, FORM, TILES)),
         ],
         worker_num_warps=[4, 1],
-        worker_num_regs=[240, 24],
+        worker_num_regs=[232, 40],
     )

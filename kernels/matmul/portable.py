@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..numerics import dot, narrow
 from .schedule import Form, Tile, locate, plan
 from .tiles import Tiles
+from .turns import draw, finish, wait_for
 
 
 class _Matrix(NamedTuple):
@@ -82,7 +83,8 @@ def tile_matmul(
                 b = unpacked
             else:
                 a = unpacked
-    for tile in range(tl.program_id(0), work.m_tiles * work.n_tiles, tl.num_programs(0)):
+    tile = draw(work, FIRST=True)
+    while tile < work.tiles:
         task = locate(tile, work, FORM, TILES)
         row, column = task.row, task.column
         place = Tile(row + tl.arange(0, TILES.m), column + tl.arange(0, TILES.n), column, work.m, work.n)
@@ -92,10 +94,16 @@ def tile_matmul(
             a_block = _load(a, task.a_row, task.a_k + step * TILES.k, TILES.m, TILES.k, FORM.a_transposed, TILES.tma)
             b_block = _load(b, task.b_k + step * TILES.k, column, TILES.k, TILES.n, FORM.b_transposed, TILES.tma)
             acc = dot(a_block, b_block, acc, TILES.precision)
+        if FORM.adds:
+            wait_for(work, task.after, PARTS=1)
         result = AFTER(args, per_row, acc, place)
+        if work.ordered:
+            tl.debug_barrier()
+            finish(work, PARTS=1)
         if out is not None:
             if TILES.tma:
                 out.store([row, column], narrow(result, out.dtype))
             else:
                 pointers, inside = _pointers(out, row, column, TILES.m, TILES.n)
                 tl.store(pointers, narrow(result, pointers.dtype.element_ty), mask=inside)
+        tile = draw(work, FIRST=False)

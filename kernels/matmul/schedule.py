@@ -8,6 +8,12 @@ import triton.language as tl
 from .tiles import Tiles
 from .work_list import STRIP_ROWS, read_header, read_strip
 
+MAX_WAVES_TO_SPLIT = 3  # with more tiles than fill the card this many times, K stays whole
+_MAX_WAVES = tl.constexpr(MAX_WAVES_TO_SPLIT)
+_MAX_PARTS, _MIN_PART_STEPS = tl.constexpr(32), tl.constexpr(16)
+# In steps along K: what a tile's epilogue costs, and what each part of K adds by waiting for the one before.
+_EPILOGUE_STEPS, _TURN_STEPS = tl.constexpr(10), tl.constexpr(5)
+
 
 class Form(NamedTuple):
     """How the operands of an [M, K] × [K, N] product lie in memory, and what it is for."""
@@ -17,6 +23,7 @@ class Form(NamedTuple):
     tokens_along_k: bool  # or else along M
     gradient: bool = True  # whose epilogue writes all of the product to memory
     listed: bool = False  # whether the launch follows a work list
+    adds: bool = False  # whether the epilogue adds to its output, so that several tiles may each have a part of K
 
 
 LOGITS = Form(a_transposed=False, b_transposed=True, tokens_along_k=False, gradient=False)  # hidden @ W.T
@@ -42,7 +49,9 @@ class Work(NamedTuple):
     k: Any
     m_tiles: Any
     n_tiles: Any
-    k_steps: Any
+    k_steps: Any  # of each part of K
+    tiles: Any  # of all the parts
+    ordered: Any  # whether some tiles have to wait for others
     extent: Any  # the pointer that the launch was given: to the count of live slots, or to a work list
 
 
@@ -55,6 +64,20 @@ class Task(NamedTuple):
     a_k: Any
     b_k: Any
     k_steps: Any
+    after: Any  # this many tiles must be finished before its epilogue runs
+
+
+@triton.jit
+def _parts_of_k(tiles: tl.tensor, k_steps: tl.tensor) -> tl.tensor:
+    """Into how many parts to cut K so that the launch ends soonest. Few tiles would leave most processors idle."""
+    blocks, best = tl.num_programs(0), 1
+    if tiles < _MAX_WAVES * blocks:
+        least = (tiles + blocks - 1) // blocks * (k_steps + _EPILOGUE_STEPS) * 15 // 16  # a small gain is none
+        for parts in range(2, tl.minimum(tl.minimum(blocks, _MAX_PARTS), k_steps // _MIN_PART_STEPS) + 1):
+            waves = (tiles * parts + blocks - 1) // blocks
+            cost = waves * (k_steps // parts + _EPILOGUE_STEPS) + parts * _TURN_STEPS
+            best, least = tl.where(cost < least, parts, best), tl.minimum(cost, least)
+    return best
 
 
 @triton.jit
@@ -72,12 +95,20 @@ def plan(
             m = tl.minimum(m, tl.maximum(live, 0))
         rows, columns = m, n
     m_tiles, n_tiles = (rows + TILES.m - 1) // TILES.m, (columns + TILES.n - 1) // TILES.n
-    return Work(m, n, k, m_tiles, n_tiles, (k + TILES.k - 1) // TILES.k, extent)
+    k_steps, tiles, ordered = (k + TILES.k - 1) // TILES.k, m_tiles * n_tiles, FORM.adds
+    if FORM.adds and not FORM.listed:
+        all_steps, parts = k_steps, _parts_of_k(tiles, k_steps)
+        k_steps = (all_steps + parts - 1) // parts
+        tiles, ordered = tiles * ((all_steps + k_steps - 1) // k_steps), parts > 1
+    return Work(m, n, k, m_tiles, n_tiles, k_steps, tiles, ordered, extent)
 
 
 @triton.jit
 def locate(tile: tl.tensor, work: Work, FORM: Form, TILES: Tiles) -> Task:
-    """Tiles run down a group of rows, then across, then on to the next group. A work list's run along each strip."""
+    """Tiles run down a group of rows, then across, then on to the next group, and last to the next part of K.
+
+    A work list's run along each strip.
+    """
     if FORM.listed:
         listed_row = tile // work.n_tiles * TILES.m
         strip, down = read_strip(work.extent, listed_row // STRIP_ROWS), listed_row % STRIP_ROWS
@@ -88,12 +119,19 @@ def locate(tile: tl.tensor, work: Work, FORM: Form, TILES: Tiles) -> Task:
             a_k=strip.a_k,
             b_k=strip.b_k,
             k_steps=(tl.minimum(strip.k, work.k) + TILES.k - 1) // TILES.k,
+            after=strip.after * (STRIP_ROWS // TILES.m) * work.n_tiles,
         )
     else:
+        first_step, k_steps, after = 0, work.k_steps, 0
+        if FORM.adds:
+            part = tile // (work.m_tiles * work.n_tiles)
+            first_step, after = part * k_steps, part * (work.m_tiles * work.n_tiles)
+            k_steps = tl.minimum(k_steps, (work.k + TILES.k - 1) // TILES.k - first_step)
+            tile -= after
         per_group = work.n_tiles * TILES.group
         first = tile // per_group * TILES.group
         height = tl.minimum(work.m_tiles - first, TILES.group)
         inner = tile % per_group
-        row = (first + inner % height) * TILES.m
-        task = Task(row=row, column=inner // height * TILES.n, a_row=row, a_k=0, b_k=0, k_steps=work.k_steps)
+        row, k = (first + inner % height) * TILES.m, first_step * TILES.k
+        task = Task(row=row, column=inner // height * TILES.n, a_row=row, a_k=k, b_k=k, k_steps=k_steps, after=after)
     return task

@@ -8,9 +8,9 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# The releases of Triton that get the kernel of hopper.py. It compiles on later ones too, but Gluon places barriers
-# differently in each, so add a release only once the GPU tests and racecheck have passed on it.
-_HOPPER_RELEASES = ("3.6.",)
+# These releases get the kernel of hopper.py and the quick launches of launcher.py. Gluon places barriers differently
+# in each, so add a release only once the GPU tests and racecheck have passed on it.
+IS_TESTED_RELEASE: bool = triton.__version__.startswith(("3.6.", "3.9."))
 
 
 class Target(NamedTuple):
@@ -62,10 +62,8 @@ def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
     if target.backend == "hip":
         return Tiles(128, 128, 64, warps=8, stages=2)
     if target.arch == 90:
-        gluon = triton.__version__.startswith(_HOPPER_RELEASES)
-        return Tiles(
-            128, 256, 64, warps=8, stages=3, tma=True, persistent=True, warp_specialized=gluon, shrinkage=0.97e-9
-        )
+        tiles = Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True, shrinkage=0.97e-9)
+        return tiles._replace(warp_specialized=IS_TESTED_RELEASE)
     if target.arch in (100, 103):
         return Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True)
     return Tiles(128, 128, 64, warps=8, stages=3)  # fits the 99 KiB of consumer cards

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, round_up
+from .turns import clear_counters
 
 STRIP_ROWS = tl.constexpr(SLOT_MULTIPLE)  # every tile's height divides it
 _ENTRY_WORDS = 8
@@ -23,9 +24,12 @@ _COUNT, _WIDTH = tl.constexpr(0), tl.constexpr(1)  # the words of the header
 class Strip(NamedTuple):
     """product[row + i, column + j] = Σ over l < k of a[a_row + i, a_k + l]·b[b_k + l, column + j].
 
-    All but k must be multiples of STRIP_ROWS, or `read_strip` rounds them down. k is rounded up to whole steps of the
+    Offsets must be multiples of STRIP_ROWS, or `read_strip` rounds them down. k is rounded up to whole steps of the
     matmul, so what follows it must be zeros in one operand, and finite in the other. A strip with k = 0 must have
     a_k = b_k = 0, because the Hopper kernel still takes one step, just before a_k and b_k.
+
+    Where the epilogue adds, it waits for the first `after` strips. Strips with the same `after` must follow those, and
+    may not add to the same element.
     """
 
     row: Any
@@ -34,9 +38,10 @@ class Strip(NamedTuple):
     a_k: Any
     b_k: Any
     k: Any
+    after: Any
 
 
-_ROW, _COLUMN, _A_ROW, _A_K, _B_K, _K = map(tl.constexpr, range(len(Strip._fields)))
+_ROW, _COLUMN, _A_ROW, _A_K, _B_K, _K, _AFTER = map(tl.constexpr, range(len(Strip._fields)))
 
 
 def empty_work_lists(like: Tensor, count: int, capacity: int) -> Tensor:
@@ -50,6 +55,7 @@ def write_header(work_list: tl.tensor, count: tl.tensor, width: tl.tensor) -> No
     """The list has `count` strips, each of `width` columns."""
     tl.store(work_list + _COUNT, count)
     tl.store(work_list + _WIDTH, width)
+    clear_counters(work_list)
 
 
 @triton.jit
@@ -62,6 +68,7 @@ def write_strips(work_list: tl.tensor, index: tl.tensor, strip: Strip, mask: tl.
     tl.store(entry + _A_K, strip.a_k, mask)
     tl.store(entry + _B_K, strip.b_k, mask)
     tl.store(entry + _K, strip.k, mask)
+    tl.store(entry + _AFTER, strip.after, mask)
 
 
 @triton.jit
@@ -85,4 +92,5 @@ def read_strip(work_list: tl.tensor, index: tl.tensor) -> Strip:
         a_k=_load_multiple(entry + _A_K),
         b_k=_load_multiple(entry + _B_K),
         k=tl.load(entry + _K),
+        after=tl.load(entry + _AFTER),
     )

@@ -7,15 +7,14 @@ from typing import Any
 from ..backends.choice import get_backend
 from .collectives import gather_hidden
 from .driver import Driver, wanted_of
-from .logit_grad import logit_grad
 from .types import Gradients, Inputs, Needs, Options, Outputs, Slab
 from .wiring import WiredWeight
 
 
 def slabs(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options, kept: Any = None) -> Iterator[Slab]:
     if inputs.token_count and options.real_rows:
-        grad = logit_grad(upstream, saved, inputs, options)
-        yield from get_backend(options).slabs(inputs, options, grad, kept)
+        backend = get_backend(options)
+        yield from backend.slabs(inputs, options, backend.logit_grad(upstream, saved, inputs, options), kept)
 
 
 def backward(

@@ -16,7 +16,7 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
     At the label and at the picked ids the terms nearly cancel. Those entries are pinned: summed here, in fp32.
     """
     stats, columns = TokenStats(*saved.stats), TokenStats(*saved.stats[:, :, None])
-    dense = any(getattr(upstream, name) is not None for name in DIFFERENTIABLE if name != "picked")
+    dense = is_dense(upstream)
     zero = torch.zeros_like(columns.log_probs)
     g, e, r = (zero if x is None else x[:, None] for x in (upstream.log_probs, upstream.entropy, upstream.log_sum))
     labels, inv_temperature = inputs.labels[:, None], inputs.inv_temperature[:, None]
@@ -42,13 +42,11 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
         values = values.gather(1, order) + _sum_runs(torch.cat([zero, direct], 1).gather(1, order), ids)
         ids = drop_repeats(ids)
 
-    uniform, band_share = None, saved.band_share
+    uniform = None
     if upstream.mean_logit is not None:
         uniform = upstream.mean_logit * inputs.inv_temperature / options.vocab_size
         values += uniform[:, None]
         has_grad |= uniform[:, None] != 0
-        if band_share is not None:  # this gradient is as large on the improbable rows as on any other
-            band_share = torch.where(uniform != 0, torch.inf, band_share)
 
     divergence = None
     if upstream.divergence is not None:
@@ -60,8 +58,6 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
         x, y = logits.clamp(min=ABSENT), teacher_logits.clamp(min=ABSENT)
         values += divergence_part(x, y, slice(None), stats, divergence, inputs, options)
         has_grad |= upstream.divergence[:, None] != 0
-        if band_share is not None:
-            band_share = band_share / _share_of_budget(divergence, stats)
         divergence = divergence._replace(weight=divergence.weight * options.logit_scale)  # as the pins are, below
 
     if options.softcap is not None:
@@ -76,15 +72,27 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
         pin_ids=ids,
         pin_values=values * options.logit_scale,
         divergence=divergence,
-        band_share=band_share if dense else None,
+        band_share=skippable_share(upstream, saved) if dense else None,
     )
 
 
-def _share_of_budget(grad: DivergenceGrad, stats: TokenStats) -> Tensor:
-    """How much of `skip_mass` each token may use. The divergence's gradient follows p − q, which shrinks like √KL as
-    the student nears the teacher. A skipped tail might hold most of that, unless the budget shrinks with it."""
-    off_label = -torch.minimum(stats.log_probs, grad.teacher.log_probs).expm1()
-    return torch.where(grad.weight == 0, 1, ((grad.kls.student + grad.kls.teacher) / off_label).sqrt().clamp(max=1))
+def is_dense(upstream: Outputs) -> bool:
+    """Whether the gradient has entries besides the pins."""
+    return any(getattr(upstream, name) is not None for name in DIFFERENTIABLE if name != "picked")
+
+
+def skippable_share(upstream: Outputs, saved: Outputs) -> Tensor | None:
+    """What skipping each band costs a token, of a budget of `skip_mass`."""
+    share = saved.band_share
+    if share is not None and upstream.mean_logit is not None:  # as large on the improbable rows as on any other
+        share = torch.where(upstream.mean_logit != 0, torch.inf, share)
+    if share is not None and upstream.divergence is not None:
+        # This gradient follows p − q, which shrinks like √KL as the student nears the teacher. A skipped tail might
+        # hold most of that, unless the budget shrinks with it.
+        log_probs = TokenStats(*saved.stats).log_probs, TokenStats(*saved.teacher_stats).log_probs
+        closeness = (saved.kls.sum(0) / -torch.minimum(*log_probs).expm1()).sqrt().clamp(max=1)
+        share = share / torch.where(upstream.divergence == 0, 1, closeness)
+    return share
 
 
 def divergence_part(

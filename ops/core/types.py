@@ -205,7 +205,7 @@ class Slab(NamedTuple):
     values: SlabValues
     vocab_rows: slice
     tokens: slice = slice(None)  # the rows of dH from which `values` counts its tokens
-    opens_tokens: bool = True  # no earlier slab has a term for these tokens' dH
+    opens_tokens: bool = True  # whether it writes these tokens' dH. Otherwise it adds to what is there, at first 0.
     closes_rows: bool = True  # no later slab has a term for these rows' dW
     is_last: bool = True
 
@@ -221,6 +221,9 @@ class Backend(Protocol):
 
     def kl_sums(self, kept: KeptPair, normalizers: Normalizers, inputs: Inputs, options: Options) -> KLs:
         """The sums of the divergence's terms over this rank's rows."""
+
+    def logit_grad(self, upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options) -> LogitGrad:
+        """The derivative, as `core.logit_grad` defines it."""
 
     def band_tokens(self, inputs: Inputs, options: Options, grad: LogitGrad) -> Tensor | None:
         """[bands, N] bool: the tokens for which `slabs` computes each band. None if it skips nothing."""

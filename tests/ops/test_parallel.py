@@ -135,7 +135,7 @@ def test_collectives_are_few_and_overlap_with_the_weight_gradient(backend, seque
     from logitless.ops.backends.unfused import values as unfused
 
     log = mock.Mock()
-    slab = (fused if backend == "fused" else unfused).DenseValues
+    slab = fused.StoredValues if backend == "fused" else unfused.DenseValues
 
     def spy(owner, name):
         original = getattr(owner, name)

@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
-from logitless.ops.backends.fused import backward as fused_backward
-from logitless.ops.backends.unfused import backward as unfused_backward
+from logitless.ops.backends import fused, unfused
 from logitless.ops.core.wiring import WiredWeight
 from logitless.ops.logprobs import share_of_work, wired_logprobs
 from tests.support.cases import (
@@ -138,11 +137,15 @@ def kept_bands(monkeypatch):
     """Records which bands each backward pass keeps for which tokens."""
     recorded = []
 
-    def recording(function):
-        return lambda *args: recorded.append(function(*args)) or recorded[-1]
+    def recording(backend, slabs):
+        def record(inputs, options, grad, kept):
+            recorded.append(backend.band_tokens(inputs, options, grad))
+            return slabs(inputs, options, grad, kept)
 
-    monkeypatch.setattr(fused_backward, "fit_arena", recording(fused_backward.fit_arena))
-    monkeypatch.setattr(unfused_backward, "choose_bands", recording(unfused_backward.choose_bands))
+        return record
+
+    for backend in fused, unfused:
+        monkeypatch.setattr(backend, "slabs", recording(backend, backend.slabs))
     return recorded
 
 

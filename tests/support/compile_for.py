@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import logitless
+from logitless.kernels import launcher
 from logitless.kernels.matmul import launch, tiles
 from logitless.ops.backends.fused import backward, forward, head
 
@@ -74,6 +75,7 @@ def compile_all(backend, arch, calls, **tile_changes):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(launcher, "REMEMBERS", False),
         mock.patch.object(tiles, "unsupported_reason", lambda device: None),
         mock.patch.object(launch, "target_of", lambda device: target),
         mock.patch.object(backward, "target_of", lambda device: target),

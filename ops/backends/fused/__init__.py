@@ -6,5 +6,6 @@ them out.
 
 from .backward import band_tokens, slabs
 from .forward import kl_sums, shard_stats, token_stats
+from .logit_grad import logit_grad
 
-__all__ = ["band_tokens", "kl_sums", "shard_stats", "slabs", "token_stats"]
+__all__ = ["band_tokens", "kl_sums", "logit_grad", "shard_stats", "slabs", "token_stats"]

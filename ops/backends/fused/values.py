@@ -1,4 +1,4 @@
-"""The Triton backend's three forms of a slab, and their products."""
+"""The Triton backend's two forms of a slab, and their products."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 from ....kernels.backward import products
-from ....kernels.backward.bands import BandPlan
+from ....kernels.matmul.launch import would_split
 from ....kernels.matmul.tiles import Tiles
 from ....kernels.operands import as_operand
-from ....kernels.packing import PackedHidden, Slots
+from ....kernels.packing import PackedHidden
 from ...core.types import Destination
 from .head import on_device_of
+from .layouts import Placement
 
 
-def _output(destination: Destination, unscale: Tensor | None = None) -> products.Output:
+def _output(destination: Destination, unscale: Tensor | None = None, token: Tensor | None = None) -> products.Output:
     out = destination.out
     write_to, add_to = (None, out) if destination.add else (out, None)
-    return products.Output(write_to, add_to, destination.base, destination.scale, unscale, width=out.shape[1])
+    return products.Output(write_to, add_to, destination.base, destination.scale, unscale, out.shape[1], token)
 
 
 def _realigned(x: Tensor) -> Tensor:
@@ -25,58 +26,36 @@ def _realigned(x: Tensor) -> Tensor:
     return as_operand(x, x.dtype)
 
 
-class DenseValues(NamedTuple):
+class StoredValues(NamedTuple):
     values: Tensor  # [slots, vocabulary rows], in the operands' dtype
     unscale: Tensor | None
-    slots: Slots
-    hidden: PackedHidden
+    placement: Placement
     weight: Tensor
     tiles: Tiles
 
     def hidden_grad(self, destination: Destination) -> None:
+        if not destination.add and would_split(*destination.out.shape, self.tiles, self.values.device):
+            # Only a matmul that adds in fp32 can split its K.
+            total = torch.zeros_like(destination.out, dtype=torch.float32)
+            self.hidden_grad(destination._replace(out=total, add=True))
+            destination.out.copy_(total)
+            return
         values, weight = _realigned(self.values), _realigned(self.weight)
+        output = _output(destination, self.unscale, self.placement.listing.token)
         with on_device_of(values):
-            products.hidden_grad(values, weight, self.slots, _output(destination, self.unscale), self.tiles)
+            products.hidden_grad(values, weight, self.placement.hidden_grad, output, self.tiles)
 
     def weight_grad(self, destination: Destination) -> None:
-        values, output = _realigned(self.values), _output(destination, self.unscale)
-        unpacked = None if self.hidden.unpacked is None else _realigned(self.hidden.unpacked)
-        hidden = self.hidden._replace(packed=_realigned(self.hidden.packed), unpacked=unpacked)
+        values, output, hidden = _realigned(self.values), _output(destination, self.unscale), self.placement.hidden[0]
+        unpacked = None if hidden.unpacked is None else _realigned(hidden.unpacked)
+        hidden = hidden._replace(packed=_realigned(hidden.packed), unpacked=unpacked)
         with on_device_of(values):
-            products.weight_grad(values, hidden, self.slots, output, self.tiles, destination.share_device)
+            extent = self.placement.weight_grad
+            products.weight_grad(values, hidden, extent, output, self.tiles, destination.share_device)
 
     def bias_grad(self) -> Tensor:
-        ones = self.values.new_ones(self.hidden.packed.shape[0], 16)
-        return _bias_grad(self._replace(hidden=PackedHidden(ones)), ones)
-
-
-class BandedValues(NamedTuple):
-    """A slab of the sparse backward, whose bands each have their own live tokens."""
-
-    values: Tensor
-    unscale: Tensor | None
-    plan: BandPlan  # the slab's part of it
-    arena: Tensor
-    weight: Tensor
-    tiles: Tiles
-
-    def hidden_grad(self, destination: Destination) -> None:
-        assert destination.add
-        output = _output(destination, self.unscale)
-        with on_device_of(self.values):
-            for work_list, tokens in zip(self.plan.hidden_grad, self.plan.token, strict=True):
-                products.band_hidden_grad(self.values, self.weight, work_list, tokens, output, self.tiles)
-
-    def weight_grad(self, destination: Destination) -> None:
-        hidden, output = PackedHidden(self.arena), _output(destination, self.unscale)
-        with on_device_of(self.values):
-            products.weight_grad(
-                self.values, hidden, self.plan.weight_grad, output, self.tiles, destination.share_device
-            )
-
-    def bias_grad(self) -> Tensor:
-        ones = self.values.new_ones(self.arena.shape[0], 16)
-        return _bias_grad(self._replace(arena=ones), ones)
+        ones = self.values.new_ones(self.placement.hidden[0].packed.shape[0], 16)
+        return _bias_grad(self._replace(placement=self.placement._replace(hidden=[PackedHidden(ones)])), ones)
 
 
 class PinnedValues(NamedTuple):
@@ -100,7 +79,7 @@ class PinnedValues(NamedTuple):
         return _bias_grad(self._replace(hidden=ones), ones)
 
 
-def _bias_grad(values: DenseValues | BandedValues | PinnedValues, ones: Tensor) -> Tensor:
+def _bias_grad(values: StoredValues | PinnedValues, ones: Tensor) -> Tensor:
     """The bias is a weight whose input is 1. `values` has `ones` for its hidden states."""
     sums = ones.new_empty(len(values.weight), ones.shape[1], dtype=torch.float32)
     values.weight_grad(Destination(sums))
