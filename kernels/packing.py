@@ -13,7 +13,7 @@ from torch import Tensor
 from .constants import SLOT_MULTIPLE, ceil_div, round_up
 from .launcher import launch
 from .matmul.turns import EXTENT_WORDS, clear_counters
-from .numerics import LOG2_E
+from .numerics import LOG2_E, narrow
 from .operands import aligned, empty_operand
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
@@ -96,6 +96,7 @@ def _gather(
     source: tl.tensor,
     out: tl.tensor,
     slots: Slots,
+    factor: tl.tensor,
     first_slot: tl.int32,
     in_place_count: tl.int32,
     width: int,
@@ -117,16 +118,24 @@ def _gather(
                 mask=live[:, None] & (column < width),
                 other=0,
             )
+            if factor is not None:
+                x = narrow(x.to(tl.float32) * tl.load(factor + token, mask=live, other=0)[:, None], x.dtype)
             tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, x, mask=column < width)
 
 
 def pack(
-    hidden: Tensor, slots: Slots, may_skip: bool, first_slot: int = 0, buffer: Tensor | None = None
+    hidden: Tensor,
+    slots: Slots,
+    may_skip: bool,
+    first_slot: int = 0,
+    buffer: Tensor | None = None,
+    factor: Tensor | None = None,
 ) -> PackedHidden:
     """Copies the hidden states of the slots from `first_slot` on into `buffer`, then zeros to the end of a tile.
 
     With `may_skip` nothing is copied if every token is live, and the matmul reads `hidden` itself. Pass it only for
     operands that are tensor descriptors: otherwise Triton would compile again for each number of rows in `hidden`.
+    `factor` multiplies each token's copy.
     """
     token_count, h = hidden.shape
     if buffer is None:
@@ -138,6 +147,7 @@ def pack(
         hidden,
         buffer,
         slots,
+        factor,
         first_slot,
         token_count if may_skip else -1,
         h,

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 from .arguments import Call, parse, unwired
 from .checks import check_tensor, is_traced_by_make_fx
+from .core.autograd import untraced
 from .core.one_pass import one_pass_loss, saves_a_matmul
 from .core.types import DIFFERENTIABLE, Inputs, Outputs
 from .core.wiring import WiredWeight
@@ -129,7 +130,7 @@ def _with_version(x: Tensor) -> tuple[Tensor, int]:
     return x.detach(), x._version
 
 
-@torch._disable_dynamo  # compiled autograd would trace the check away
+@untraced  # compiled autograd would trace the check away
 def _if_unchanged(saved: tuple[Tensor, int]) -> Tensor:
     """Repeats autograd's check for changes in place, which any saved-tensor hook turns off."""
     x, version = saved

@@ -30,6 +30,7 @@ class Output(NamedTuple):
     unscale: Any  # undoes the factor that kept an fp16 slab in range
     width: Any
     token: Any = None  # the output row of each row of the product, or -1; None if they are the same
+    row_factor: Any = None  # multiplies each output row's part of the product
 
 
 @triton.jit
@@ -38,6 +39,8 @@ def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, rea
     inside = real_rows[:, None] & (columns[None, :] < output.width)
     if output.unscale is not None:
         x *= tl.load(output.unscale)
+    if output.row_factor is not None:
+        x *= tl.load(output.row_factor + rows, mask=real_rows, other=0)[:, None]
     if output.base is not None:
         x += tl.load(output.base + at, mask=inside)
     if output.scale is not None:

@@ -59,9 +59,8 @@ def _kl_sums(
 def kl_sums(student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normalizers, beta: float) -> KLs:
     """The logits are [slots, vocabulary rows], with one stride. `normalizers` and the result are by token."""
     out = KLs(*(student.new_zeros(len(normalizers.student_maximum)) for _ in KLs._fields))
-    block_slots = (
-        64 if INTERPRETED else 1
-    )  # a chunk has few tokens to fill a card with; the interpreter pays by the block
+    # A chunk has few tokens to fill a card with, but the interpreter pays by the block.
+    block_slots = 64 if INTERPRETED else 1
     launch(
         _kl_sums,
         (ceil_div(student.shape[0], block_slots),),

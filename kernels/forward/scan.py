@@ -24,6 +24,10 @@ from .top_k import Candidates, Top, empty_candidates, record_candidates, select_
 SCRATCH_BYTES = 48 * 2**20
 TOP_K_BYTES = 320 * 2**20
 
+EXPONENT_OFFSET = tl.constexpr(16.0)  # a trained model's greatest logit is positive, so this centres bf16's range
+
+Keep = Literal["exponents", "exponentials", "logits"]
+
 
 class KeptExponents(NamedTuple):
     """The logits of a forward pass, kept so that their gradient needs no second matmul.
@@ -37,6 +41,13 @@ class KeptExponents(NamedTuple):
     slots: Slots
 
 
+class KeptExponentials(NamedTuple):
+    """The logits in a form that is already their gradient, but for a factor per token, if only log-probs have one."""
+
+    exponentials: Tensor  # [slots, V] bf16: 2^(x·rate − EXPONENT_OFFSET), and 0 at the label
+    slots: Slots
+
+
 class KeptLogits(NamedTuple):
     """The logits in fp32, as a divergence needs them: its gradient comes from the small gap between two heads'."""
 
@@ -47,7 +58,7 @@ class KeptLogits(NamedTuple):
 class Scanned(NamedTuple):
     sums: Tensor  # the stacked PartialSums, [fields, N]
     band_mass: Tensor | None  # [bands, N]: each band's part of the sums' s
-    kept: KeptExponents | KeptLogits | None
+    kept: KeptExponents | KeptExponentials | KeptLogits | None
 
 
 class _Arguments(NamedTuple):
@@ -57,6 +68,7 @@ class _Arguments(NamedTuple):
     sums: PartialSums  # a sum that is None is compiled out
     stride: Any  # from one tile's sums and candidates to the next's
     candidates: Candidates
+    exponent_offset: Any  # None unless the exponentials are kept
 
 
 @triton.jit
@@ -98,7 +110,7 @@ def _reduce_tile(args: _Arguments, per_token: tl.tuple, x: tl.tensor, tile: Tile
         tl.store(args.sums.q + at, q)
     if args.sums.logit_sum is not None:
         tl.store(args.sums.logit_sum + at, logit_sum)
-    return exponent
+    return exponent if args.exponent_offset is None else u * tl.exp2(m * rate - args.exponent_offset)[:, None]
 
 
 def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, tiles: Tiles) -> int:
@@ -122,7 +134,7 @@ def scan(
     mean_logit: bool,
     top: Top | None,
     band_rows: int | None,
-    keep: Literal["exponents", "logits"] | None,
+    keep: Keep | None,
 ) -> Scanned:
     """Reduces all of `weight`'s rows, and fills `top`. `band_rows` asks for the masses of bands of that width."""
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
@@ -142,10 +154,12 @@ def scan(
         return hidden.new_empty(shape, dtype=torch.float32)
 
     logits = empty_logits(hidden, size, vocab_rows) if keep == "logits" or k > 1 else None
-    kept = None
-    if keep == "exponents":
+    out, tile_maxima, offset = None, None, None
+    if keep == "exponentials":
+        out, offset = empty_operand(hidden, slot_count, vocab_rows), EXPONENT_OFFSET.value
+    elif keep == "exponents":
         dtype = torch.float32 if hidden.dtype == torch.float32 else torch.float16
-        kept = KeptExponents(empty_operand(hidden, slot_count, vocab_rows, dtype), new(tile_count, slot_count), slots)
+        out, tile_maxima = empty_operand(hidden, slot_count, vocab_rows, dtype), new(tile_count, slot_count)
     planes = {name: new(tile_count, size) if is_needed else None for name, is_needed in needed.items()}
     tile_sums = PartialSums(**planes, label_logit=new(size))
     candidates = empty_candidates(tile_sums.m, k, logits)
@@ -155,17 +169,23 @@ def scan(
 
     for chunk in runs(slot_count, size):
         used = chunk.stop - chunk.start
-        args = _Arguments(slots.label[chunk], slots.rate[chunk], transform, tile_sums, size, candidates)
-        out = None if kept is None else kept.exponents[chunk]
+        args = _Arguments(slots.label[chunk], slots.rate[chunk], transform, tile_sums, size, candidates, offset)
         packed = pack(hidden, slots, tiles.tma, chunk.start, buffer[:used])
-        matmul(LOGITS, packed, weight, slots, Epilogue(_load_tokens, _reduce_tile, args), tiles, out)
+        epilogue = Epilogue(_load_tokens, _reduce_tile, args)
+        matmul(LOGITS, packed, weight, slots, epilogue, tiles, None if out is None else out[chunk])
         merge_tiles(tile_sums, slots, chunk, vocab_rows, shard_sums)
         if band_rows is not None and band_mass is not None:
-            sum_bands(tile_sums, aligned(PartialSums(*shard_sums).m), slots, chunk, band_rows // tiles.n, band_mass)
+            sum_bands(
+                tile_sums, aligned(PartialSums(*shard_sums.unbind()).m), slots, chunk, band_rows // tiles.n, band_mass
+            )
         if top is not None:
             select_top(candidates, slots, chunk, vocab_rows, tiles.n, top)
-        if kept is not None:
-            kept.m[:, chunk] = tile_sums.m[:, :used]
-    return Scanned(
-        shard_sums, band_mass, KeptLogits(logits, slots) if keep == "logits" and logits is not None else kept
-    )
+        if tile_maxima is not None:
+            tile_maxima[:, chunk] = tile_sums.m[:, :used]
+
+    kept: Any = None
+    if out is not None:
+        kept = KeptExponentials(out, slots) if tile_maxima is None else KeptExponents(out, tile_maxima, slots)
+    elif keep and logits is not None:
+        kept = KeptLogits(logits, slots)
+    return Scanned(shard_sums, band_mass, kept)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..constants import ceil_div
@@ -47,9 +46,10 @@ def _kernel_for(tiles: Tiles) -> tuple[Any, dict[str, int]]:
     return hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
 
 
-def would_split(m: int, n: int, tiles: Tiles, device: torch.device) -> bool:
-    """Whether an [m, n] product has so few tiles that it may gain from a form that `adds`."""
-    return ceil_div(m, tiles.m) * ceil_div(n, tiles.n) < MAX_WAVES_TO_SPLIT * target_of(device).processors
+def would_split(product: Tensor, tiles: Tiles) -> bool:
+    """Whether a product of this shape has so few tiles that it may gain from a form that `adds`."""
+    m, n = product.shape
+    return ceil_div(m, tiles.m) * ceil_div(n, tiles.n) < MAX_WAVES_TO_SPLIT * target_of(product.device).processors
 
 
 def matmul(

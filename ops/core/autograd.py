@@ -1,5 +1,6 @@
 """Ties forward to backward in eager mode. `custom_ops` does the same under torch.compile."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,10 +27,16 @@ def needs_of(inputs: Inputs) -> Needs:
     return Needs(*(torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors))
 
 
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like torch.compiler.disable, but it never imports the compiler, which takes seconds."""
+    disabled = torch._disable_dynamo(function)
+    return lambda *args: (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+
 def eager_backward(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a backward that has no derivative of its own, and that compiled autograd must not trace into."""
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler along with logitless
+    @untraced
     def checked(ctx: Any, *grads: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise RuntimeError("logitless has no second derivative: call backward without create_graph=True")

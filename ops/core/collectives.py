@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .agreement import check_agreement, signature_of
 from .types import Inputs, Options
@@ -29,13 +29,20 @@ def gather_hidden(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(hidden=hidden, teacher_hidden=teacher_hidden)
 
 
+def _as_one_rank(tree: Any) -> Any:
+    """A tree_map, which in Python takes longer than a small step's kernels."""
+    if not isinstance(tree, tuple):
+        return None if tree is None else tree.unsqueeze(0)
+    return getattr(tree, "_make", tuple)(map(_as_one_rank, tree))
+
+
 def gather_ranks(tree: Any, inputs: Inputs, options: Options) -> Any:
     """Gives each 32-bit tensor in `tree` a leading dimension of ranks, in one collective.
 
     The call's signature travels with them, so that ranks which disagree raise an error.
     """
     if options.group is None:
-        return tree_map_only(Tensor, lambda x: x[None], tree)
+        return _as_one_rank(tree)
     # The signature goes first. Rank 0's is then read from the right place even if the ranks send different sizes.
     leaves, structure = tree_flatten((signature_of(inputs, options), tree))
     words = [x.view(torch.int32).flatten() for x in leaves if x is not None]

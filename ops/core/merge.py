@@ -38,7 +38,7 @@ def _band_share(own: ShardStats, ranks: ShardStats, inputs: Inputs, options: Opt
     everyone = PartialSums(*ranks.sums.unbind(1))
     top = everyone.m.amax(0)
     total = (((everyone.m - top) * inputs.inv_temperature).exp() * everyone.s).sum(0)
-    weight = ((PartialSums(*own.sums).m - top) * inputs.inv_temperature).exp() / total
+    weight = ((PartialSums(*own.sums.unbind()).m - top) * inputs.inv_temperature).exp() / total
     return torch.where(inputs.labels != options.ignore_index, own.band_mass * weight, 0)
 
 

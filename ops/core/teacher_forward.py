@@ -51,7 +51,7 @@ def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outpu
     kls = torch.where(scored, kls.clamp(min=0), 0)
     shares = student_outputs.band_share, teacher_outputs.band_share
     outputs = student_outputs._replace(
-        divergence=divergence_of(KLs(*kls), options.beta),
+        divergence=divergence_of(KLs(*kls.unbind()), options.beta),
         kls=kls,
         teacher_stats=teacher_outputs.stats,
         teacher_picked=teacher_outputs.picked,
@@ -77,7 +77,7 @@ def _alone(own: ShardStats, chunk: Inputs, options: Options) -> Tensor:
 
 
 def _normalizers(student_stats: Tensor, teacher_stats: Tensor) -> Normalizers:
-    student, teacher = TokenStats(*student_stats), TokenStats(*teacher_stats)
+    student, teacher = TokenStats(*student_stats.unbind()), TokenStats(*teacher_stats.unbind())
     return Normalizers(student.maximum, student.log_sum, teacher.maximum, teacher.log_sum)
 
 

@@ -74,8 +74,9 @@ def test_sft_and_ppo(backend, dtype, chunks, request):
     torch.testing.assert_close(loss, (ppo(two_pass, old, advantages) * options["mask"]).sum())
 
 
+@pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_rows_without_gradient_drop_out(backend, dtype):
+def test_rows_without_gradient_drop_out(backend, dtype, entropy):
     advantages = rand(400) * (rand(400, seed=2) > 0.3)
     check(
         make((400,), dtype=dtype),
@@ -83,7 +84,33 @@ def test_rows_without_gradient_drop_out(backend, dtype):
         lambda out, a: out.log_probs * a,
         advantages,
         mask=rand(400, seed=3) > 0.1,
+        entropy=entropy,
     )
+
+
+@pytest.mark.parametrize("offset", [-200, -58, -40, 0, 48, 64, 72, 200])
+@pytest.mark.parametrize("upstream", [1e-25, 1.0, 1e25])
+def test_without_entropy_any_size_of_logit_and_gradient(backend, offset, upstream):
+    """The kept exponentials of one token may leave bf16's range, and so may their factor."""
+    hidden, weight, labels = make((20,), dtype=torch.bfloat16)
+    hidden[:, 0], weight[:, 0] = 0, 1
+    hidden[7, 0] = offset
+    _, got = run(one_pass(lambda out: upstream * out.log_probs), hidden, weight, labels, backend=backend, entropy=False)
+    _, want = run(oracle, hidden, weight, labels, lambda out: upstream * out.log_probs.sum())
+    assert_grads([got[0][7, 1:], got[1][:, 1:]], [want[0][7, 1:], want[1][:, 1:]], GRAD_TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("logits", [[0, -20, -21], [0, -70, -71], [-30, -80, -81], [60, 0, -1]], ids=str)
+def test_without_entropy_a_confident_token_keeps_its_relative_accuracy(backend, logits):
+    args = *from_logits(logits, torch.bfloat16), ints(0)
+    _, (_, d_weight) = run(one_pass(sft), *args, backend=backend, entropy=False)
+    others = (torch.tensor(logits[1:], dtype=torch.float64, device=DEVICE) - logits[0]).exp()
+    torch.testing.assert_close(d_weight[:, 0].double(), torch.cat([-others.sum()[None], others]), rtol=2**-6, atol=0)
+
+
+def test_without_entropy_a_loss_whose_only_gradient_is_at_the_label(backend):
+    args = make(dtype=torch.bfloat16)
+    check(args, backend, lambda out: out.log_probs + out.logsumexp, entropy=False, logsumexp=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -27,8 +27,8 @@ def matmuls(backend, monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_dot", counted_dot)
     monkeypatch.setattr(blocks, "matmul", lambda a, b: (work.append(a.numel() * b.shape[1]), matmul(a, b))[1])
 
-    def count(function, frozen=False, **options):
-        hidden, weight, labels = make((N,), H, V)
+    def count(function, frozen=False, dtype=torch.float32, **options):
+        hidden, weight, labels = make((N,), H, V, dtype)
         work.clear()
         function(hidden.requires_grad_(), weight.requires_grad_(not frozen), labels, backend=backend, **options)
         return sum(work) / (N * H * V)
@@ -54,6 +54,13 @@ def test_matmuls_of_a_step(matmuls, backend, step, full):
     assert matmuls(step, upstream=0.0) == 1
     assert matmuls(step, frozen=True) == full - 1
     assert matmuls(step, mask=rand(N) < 0) == 0
+
+
+def test_kept_exponentials_are_recomputed_only_when_out_of_range(matmuls, backend):
+    options = {"entropy": False, "dtype": torch.bfloat16}
+    assert matmuls(one_pass, **options) == 3
+    assert matmuls(one_pass, upstream=HALF, **options) == 2
+    assert matmuls(one_pass, temperature=0.01, **options) == (4 if backend == "fused" else 3)
 
 
 def test_support_without_entropy_has_no_vocabulary_matmul(matmuls):

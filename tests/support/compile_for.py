@@ -47,6 +47,7 @@ def calls(n=200):
     out = logitless.linear_logprobs(*wide, labels, entropy=False, support_ids=ids, logit_dtype=torch.bfloat16)
     out.log_probs.sum().backward()
 
+    logitless.linear_token_loss(*head(torch.bfloat16), labels, lambda x: x.log_probs, entropy=False)[0].backward()
     logitless.linear_logprobs(*head(torch.bfloat16), labels, skip_mass=0.01).log_probs.sum().backward()
     teacher = logitless.Teacher(*(x.detach() for x in head(torch.bfloat16)))
     out = logitless.linear_logprobs(*head(torch.bfloat16), labels, teacher=teacher, skip_mass=0.01, mean_logit=True)

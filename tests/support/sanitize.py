@@ -31,6 +31,7 @@ def calls(n, h, v, dtype):
     yield linear_logprobs, head, {"mask": torch.zeros_like(mask)}
     yield linear_logprobs, head, {"mask": mask, "support_ids": ids, "entropy": False}
     yield one_pass, head, {"mask": mask, "bias": rand(v), "top_k": 3, "score_ids": ids}
+    yield one_pass, head, {"mask": mask, "entropy": False}
     cold = torch.where(torch.arange(v) < 256, 0.0, -9.0).to(mask.device)
     teacher = Teacher(*make((n,), h + 5, v, dtype, seed=1)[:2], bias=cold)
     sparse_head = *head[:2], torch.where(rand(n, seed=3) > 0.1, head[2] % 256, head[2])

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....kernels.backward.exponentials import close_gaps, factors_of
 from ....kernels.backward.slab import convert_kept, pin, recompute_slab
 from ....kernels.backward.teacher_slab import StoredLogits, slab_from_logits, store_logits
 from ....kernels.constants import SLOT_MULTIPLE, ceil_div, round_up, runs
-from ....kernels.forward.scan import KeptExponents
+from ....kernels.forward.scan import KeptExponentials, KeptExponents
 from ....kernels.matmul.tiles import Tiles, target_of
 from ....kernels.operands import aligned, empty_logits, empty_operand
-from ....kernels.packing import Slots
+from ....kernels.packing import Slots, pack
 from ...core.bands import band_rows_of
 from ...core.types import Inputs, KeptPair, LogitGrad, Options, Slab, teacher_call
 from .head import Head, head_of, on_device_of, slots_for
@@ -90,10 +91,35 @@ def _only_pins(inputs: Inputs, options: Options, grad: LogitGrad) -> Slab:
     return Slab(values, slice(0, options.real_rows))
 
 
+def _from_exponentials(inputs: Inputs, options: Options, grad: LogitGrad, kept: KeptExponentials) -> Slab:
+    head, (coefficients, _) = head_of(inputs, options), coefficients_of(grad, inputs)
+    with on_device_of(head.hidden):
+        slots = _live_slots(inputs, options, grad)
+        placement = Dense([head], slots).enter(0)
+        factors = factors_of(coefficients, aligned(grad.pin_values), aligned(grad.stats.log_probs), slots)
+        close_gaps(kept, slots)
+        packed, listing, extent = placement.hidden[0], placement.listing, slots._replace(live_count=factors.recomputed)
+        recompute_slab(
+            packed, head.weight, extent, coefficients, listing, head.transform, head.tiles, kept.exponentials
+        )
+        pin(aligned(grad.pin_ids), factors.pin, listing, options.first_id, kept.exponentials)
+        scaled = pack(head.hidden, slots, may_skip=False, buffer=packed.packed, factor=factors.factor)
+    values = StoredValues(
+        kept.exponentials, None, placement._replace(hidden=[scaled]), head.weight, head.tiles, factors.factor
+    )
+    return Slab(values, slice(0, options.real_rows))
+
+
 def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Iterator[Slab]:
     if grad.a is None:
         yield _only_pins(inputs, options, grad)
-        return
+    elif isinstance(kept, KeptExponentials):
+        yield _from_exponentials(inputs, options, grad, kept)
+    else:
+        yield from _filled_slabs(inputs, options, grad, kept)
+
+
+def _filled_slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Iterator[Slab]:
     grad, unscale = fit_fp16(grad) if options.dtype == torch.float16 else (grad, None)
     coefficients, divergence = coefficients_of(grad, inputs)
     pins = aligned(grad.pin_ids), aligned(grad.pin_values)

@@ -1,6 +1,6 @@
 """The forward pass of the Triton backend."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from ....kernels.forward import kl_sums as kl_kernel
 from ....kernels.forward.merge import merge_ranks
 from ....kernels.forward.pick import pick
-from ....kernels.forward.scan import scan
+from ....kernels.forward.scan import Keep, scan
 from ....kernels.forward.top_k import Top
 from ....kernels.packing import labels_are_valid
 from ....kernels.statistics import KLs, Normalizers
@@ -17,6 +17,16 @@ from ...core.bands import band_rows_of
 from ...core.shard_stats import sums_of_nothing
 from ...core.types import Inputs, KeptPair, Options, ShardStats
 from .head import head_of, on_device_of, slots_for
+
+
+def _form_to_keep(inputs: Inputs, options: Options) -> Keep:
+    if options.beta is not None:
+        return "logits"
+    has_other_terms = options.entropy or options.mean_logit or options.softcap is not None or inputs.ids is not None
+    # Exponentials need bf16's range, and the bias's gradient has no operand that could take their factor.
+    return (
+        "exponents" if has_other_terms or options.dtype != torch.bfloat16 or inputs.bias is not None else "exponentials"
+    )
 
 
 def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, Any]:
@@ -31,7 +41,6 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
             slots = slots_for(inputs.labels, inputs, options)
             check_on_device(labels_are_valid(slots), BAD_LABEL)
             if options.real_rows:
-                form: Literal["exponents", "logits"] = "exponents" if options.beta is None else "logits"
                 scanned = scan(
                     hidden,
                     weight,
@@ -43,7 +52,7 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
                     mean_logit=options.mean_logit,
                     top=top,
                     band_rows=band_rows_of(options) if options.skip_mass else None,
-                    keep=form if keep else None,
+                    keep=_form_to_keep(inputs, options) if keep else None,
                 )
                 stats, kept = ShardStats(sums=scanned.sums, band_mass=scanned.band_mass), scanned.kept
             else:

@@ -15,11 +15,11 @@ from ...core.types import Inputs, Options
 
 def on_device_of(x: Tensor) -> Any:
     """Triton launches on the current device, and needs a CUDA context, which a new thread may not have yet."""
-    if not x.is_cuda:
-        return contextlib.nullcontext()
-    if torch.cuda.current_device() != x.device.index:
-        return torch.cuda.device(x.device)
-    torch.cuda.set_device(x.device)
+    if x.is_cuda:
+        index = x.get_device()
+        if torch.cuda.current_device() != index:
+            return torch.cuda.device(index)
+        torch.cuda.set_device(index)
     return contextlib.nullcontext()
 
 

@@ -32,16 +32,17 @@ class StoredValues(NamedTuple):
     placement: Placement
     weight: Tensor
     tiles: Tiles
+    factor: Tensor | None = None  # by token, if `values` lacks one. The placement's hidden states have it already.
 
     def hidden_grad(self, destination: Destination) -> None:
-        if not destination.add and would_split(*destination.out.shape, self.tiles, self.values.device):
+        if not destination.add and would_split(destination.out, self.tiles):
             # Only a matmul that adds in fp32 can split its K.
             total = torch.zeros_like(destination.out, dtype=torch.float32)
             self.hidden_grad(destination._replace(out=total, add=True))
             destination.out.copy_(total)
             return
         values, weight = _realigned(self.values), _realigned(self.weight)
-        output = _output(destination, self.unscale, self.placement.listing.token)
+        output = _output(destination, self.unscale, self.placement.listing.token)._replace(row_factor=self.factor)
         with on_device_of(values):
             products.hidden_grad(values, weight, self.placement.hidden_grad, output, self.tiles)
 
