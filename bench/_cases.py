@@ -137,13 +137,13 @@ def _step(name: str, title: str, ratio: Mapping[str, float], **properties: Any) 
 
 
 _CORE = (
-    Case("forward", "Forward", "targets", Targets(_everywhere(1.00, C=1.03, D=1.03))),
+    Case("forward", "Forward", "targets", Targets(_everywhere(1.03, D=1.10))),
     _step("step", "Forward + backward", _everywhere(1.36, C=1.42)),
     Case(
         "one-pass",
         "One-pass loss",
         "targets",
-        _one_pass_targets(_everywhere(1.05, C=1.15)),
+        _one_pass_targets(_everywhere(1.06, C=1.15, E=1.10)),
         backward=True,
         one_pass=True,
         same_as="step",

@@ -1,4 +1,4 @@
-"""Is `skip_mass` safe to train with? Trains a small Llama with AdamW in five ways, and compares the results.
+"""Is `skip_mass` safe to train with? Trains a small Llama with AdamW in six ways, and compares the results.
 
 `skip_mass` takes most from the gradients of rare tokens' rows, and Adam magnifies small gradients, so the tables
 watch those rows. The text is the source of Python's standard library. There are three stages:
@@ -56,12 +56,20 @@ def bf16_logits(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return log_probs.new_zeros(labels.shape).masked_scatter(scored, log_probs)
 
 
+def mostly_skipping(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """A remedy for rare rows: one example in 16 is exact, so they keep a gradient, which Adam scales back up."""
+    exact = max(1, len(labels) // 16)
+    first = without_logits(hidden[:exact], weight, labels[:exact])
+    return torch.cat([first, without_logits(hidden[exact:], weight, labels[exact:], skip_mass=0.01)])
+
+
 ARMS: dict[str, Head] = {
     "exact": without_logits,
     "control": without_logits,
     "bf16": bf16_logits,
     "skip-0.001": partial(without_logits, skip_mass=0.001),
     "skip-0.01": partial(without_logits, skip_mass=0.01),
+    "mixed-0.01": mostly_skipping,
 }
 
 

@@ -14,24 +14,27 @@ from torch import Tensor
 
 from .matmul.tiles import INTERPRETED, IS_TESTED_RELEASE
 
-# `kind_of` must tell apart all that Triton does. On AMD cards that includes the size of each tensor's storage.
+# The key must tell apart all that Triton does. On AMD cards that would include the size of each tensor's storage.
 REMEMBERS = IS_TESTED_RELEASE and not INTERPRETED and not torch.version.hip
 
 _variants: dict[tuple, tuple[Any, list[Any]]] = {}
 
 
-def kind_of(x: Any) -> Any:
-    """What Triton looks at in an argument when it chooses a variant."""
-    kind = type(x)
-    if kind is int:
-        return x == 1, x % 16 == 0, x.bit_length() if not -(2**31) <= x < 2**31 else 0
-    if x is None or kind is float:
-        return kind
-    if isinstance(x, tuple):
-        return kind, *map(kind_of, x)
-    if isinstance(x, Tensor):
-        return x.dtype, x.data_ptr() % 16 == 0
-    return kind, x.base.dtype, *x.block_shape  # a tensor descriptor
+def add_to_key(key: list[Any], args: tuple) -> None:
+    """Adds what Triton looks at in each argument when it chooses a variant."""
+    for x in args:
+        kind = type(x)
+        if x is None or kind is float:
+            key.append(kind)
+        elif kind is int:
+            key += x == 1, x % 16 == 0, -(2**31) <= x < 2**31
+        elif isinstance(x, tuple):
+            key.append(kind)
+            add_to_key(key, x)
+        elif isinstance(x, Tensor):
+            key += x.dtype, x.data_ptr() % 16 == 0
+        else:  # a tensor descriptor
+            key += kind, x.base.dtype, *x.block_shape
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -39,17 +42,22 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
     A constant that is a named tuple becomes a tuple of constants.
     """
-    if not REMEMBERS:
+    hook = triton.knobs.runtime.launch_enter_hook  # Triton's profiler sets it
+    if not REMEMBERS or getattr(hook, "calls", hook):
         _through_triton(kernel, grid, args, constants)
         return
-    key = kernel.fn, triton.runtime.driver.active.get_current_device(), *map(kind_of, args), *constants.items()
-    if variant := _variants.get(key):
+    device = torch._C._cuda_getDevice()
+    key = [kernel.fn, device, *constants.items()]
+    add_to_key(key, args)
+    if variant := _variants.get(tuple(key)):
         compiled, trailing = variant
-        compiled[(*grid, 1, 1)](*args, *trailing)
+        x, y, z, *_ = *grid, 1, 1
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *args, *trailing)
         return
     assert not any(parameter.is_constexpr for parameter in kernel.params[: len(args)])
     trailing = [_static(constants[name]) for name in kernel.arg_names[len(args) :]]
-    _variants[key] = _through_triton(kernel, grid, args, constants), trailing
+    _variants[tuple(key)] = _through_triton(kernel, grid, args, constants), trailing
 
 
 def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any]) -> Any:

@@ -19,6 +19,10 @@ class Transform(NamedTuple):
     softcap: Any
 
 
+def transform_of_rows(transform: Transform, vocab_rows: slice) -> Transform:
+    return transform if transform.bias is None else transform._replace(bias=transform.bias[vocab_rows])
+
+
 def compensation_for(tiles: Tiles, h: int) -> float | None:
     """The factor that gives W·h back what it loses, on average, to tensor cores that truncate each partial sum.
 

@@ -43,23 +43,23 @@ def _list_tokens(
     BLOCK: tl.constexpr,
 ) -> None:
     """Lists a band's tokens, and unless it is whole, lists them again for its rows of the arena."""
-    count, last = 0, 0
+    slot_count = tl.cdiv(n, STRIP_ROWS) * STRIP_ROWS
+    count, last, arena_rows = 0, 0, (1 - is_whole) * slot_count
     for start in range(0, n, BLOCK):
         token = start + tl.arange(0, BLOCK)
         live = tl.load(slot_of + token, mask=token < n, other=-1) >= 0
-        kept = live & (is_whole | (tl.load(keep + token, mask=token < n, other=0) != 0))
+        kept = live & (tl.load(keep + token, mask=token < n, other=0).to(tl.int32) + is_whole > 0)
         row = count + tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.store(rows + token, tl.where(kept, row, -1), mask=token < n)
         tl.store(tokens + row, token, mask=kept)
-        tl.store(arena_tokens + row, token, mask=kept & ~is_whole)
+        tl.store(arena_tokens + row, token, mask=kept & (row < arena_rows))
         count += tl.sum(kept.to(tl.int32), 0)
         last = tl.maximum(last, tl.max(tl.where(kept, token, 0), 0))
-    slot_count = tl.cdiv(n, STRIP_ROWS) * STRIP_ROWS
     for start in range(count, slot_count, BLOCK):
         tl.store(tokens + start + tl.arange(0, BLOCK), -1, mask=start + tl.arange(0, BLOCK) < slot_count)
     # The rest of the last tile has no gradient, but its hidden states must be finite, as a live token's are.
-    padding = count + tl.arange(0, STRIP_ROWS)
-    tl.store(arena_tokens + padding, last, mask=(padding < tl.cdiv(count, STRIP_ROWS) * STRIP_ROWS) & ~is_whole)
+    padding, stop = count + tl.arange(0, STRIP_ROWS), tl.cdiv(count, STRIP_ROWS) * STRIP_ROWS
+    tl.store(arena_tokens + padding, last, mask=padding < tl.minimum(stop, arena_rows))
 
 
 @triton.jit
@@ -102,9 +102,9 @@ def _plan(
     whole = exists & _whole_bands(counts, live_count, rule, spare=strides.arena_token)
     counts = tl.where(whole, live_count, counts)
     strips = tl.cdiv(counts, STRIP_ROWS)
-    is_whole, count, strip_count = _sum_where(whole, here) > 0, _sum_where(counts, here), _sum_where(strips, here)
+    is_whole, count, strip_count = _sum_where(whole, here), _sum_where(counts, here), _sum_where(strips, here)
     first_spare = _sum_where(strips, before & ~whole) * STRIP_ROWS
-    arena_row = tl.where(is_whole | (count == 0), 0, slot_count + first_spare)
+    arena_row = tl.where((is_whole > 0) | (count == 0), 0, slot_count + first_spare)
 
     # Whole bands that follow each other have the same tokens, so the first of such a run computes dH for all of it.
     after_whole = tl.max((whole[None, :] & (places[None, :] == places[:, None] - 1)).to(tl.int32), 1) > 0

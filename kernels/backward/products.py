@@ -27,8 +27,8 @@ class Output(NamedTuple):
     add_to: Any
     base: Any
     scale: Any
-    unscale: Any  # undoes the factor that kept an fp16 slab in range
     width: Any
+    unscale: Any = None  # undoes the factor that kept an fp16 slab in range
     token: Any = None  # the output row of each row of the product, or -1; None if they are the same
     row_factor: Any = None  # multiplies each output row's part of the product
 

@@ -15,14 +15,15 @@ from ..numerics import ABSENT
 from ..operands import aligned, empty_logits, empty_operand
 from ..packing import Slots, pack
 from ..statistics import PartialSums
-from ..transform import Transform, to_logits
+from ..transform import Transform, to_logits, transform_of_rows
 from .band_mass import sum_bands
 from .merge import merge_tiles
-from .top_k import Candidates, Top, empty_candidates, record_candidates, select_top
+from .top_k import Candidates, Top, empty_candidates, empty_top, record_candidates, select_top
 
 # Tokens go through in chunks, whose scratch memory stays within these.
 SCRATCH_BYTES = 48 * 2**20
-TOP_K_BYTES = 320 * 2**20
+TOP_K_BYTES = 160 * 2**20
+_LEAST_SLOTS = 512  # in a smaller chunk, reading the weight takes longer than multiplying with it
 
 EXPONENT_OFFSET = tl.constexpr(16.0)  # a trained model's greatest logit is positive, so this centres bf16's range
 
@@ -58,6 +59,7 @@ class KeptLogits(NamedTuple):
 class Scanned(NamedTuple):
     sums: Tensor  # the stacked PartialSums, [fields, N]
     band_mass: Tensor | None  # [bands, N]: each band's part of the sums' s
+    tops: list[Top]  # one for each piece of the vocabulary, in order
     kept: KeptExponents | KeptExponentials | KeptLogits | None
 
 
@@ -122,6 +124,21 @@ def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, tiles: Tiles)
     return most - most % (group if most >= group else SLOT_MULTIPLE)
 
 
+def _piece_width(slot_count: int, vocab_rows: int, tiles: Tiles) -> int:
+    """Top-k stores the logits. Where a chunk's would not fit, it takes the vocabulary in equal pieces."""
+    most = max(1, TOP_K_BYTES // (4 * min(slot_count, _LEAST_SLOTS) * tiles.n)) * tiles.n
+    return round_up(ceil_div(vocab_rows, ceil_div(vocab_rows, most)), tiles.n)
+
+
+def _for_piece(args: _Arguments, rows: slice, tiles: Tiles) -> _Arguments:
+    """The arguments with which a matmul over these vocabulary rows fills their part of the sums."""
+    if not rows.start:
+        return args
+    first_tile, transform = rows.start // tiles.n, transform_of_rows(args.transform, rows)
+    sums = PartialSums(*(x if x is None or x.dim() == 1 else x[first_tile:] for x in args.sums))
+    return args._replace(label=args.label - rows.start, transform=transform, sums=sums)
+
+
 def scan(
     hidden: Tensor,
     weight: Tensor,
@@ -132,28 +149,25 @@ def scan(
     entropy: bool,
     sum_p_squared: bool,
     mean_logit: bool,
-    top: Top | None,
+    top_k: int,
     band_rows: int | None,
     keep: Keep | None,
 ) -> Scanned:
-    """Reduces all of `weight`'s rows, and fills `top`. `band_rows` asks for the masses of bands of that width."""
+    """Reduces all of `weight`'s rows. `band_rows` asks for the masses of bands of that width."""
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
     tile_count = ceil_div(vocab_rows, tiles.n)
     needed = {"m": True, "s": True, "t": entropy, "q": sum_p_squared, "logit_sum": mean_logit}
-    k = 0 if top is None else top.logits.shape[1]
-    if keep == "logits":
-        size = slot_count
-    elif k > 1:
-        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * round_up(vocab_rows, tiles.n), tiles)
-    elif keep:
-        size = slot_count
-    else:
-        size = _chunk_size(slot_count, SCRATCH_BYTES, 4 * tile_count * (sum(needed.values()) + 2 * k), tiles)
+    size, width = slot_count, vocab_rows  # of one matmul
+    if top_k > 1 and keep != "logits":
+        width = _piece_width(slot_count, vocab_rows, tiles)
+        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, tiles)
+    elif not keep:
+        size = _chunk_size(slot_count, SCRATCH_BYTES, 4 * tile_count * (sum(needed.values()) + 2 * top_k), tiles)
 
     def new(*shape: int) -> Tensor:
         return hidden.new_empty(shape, dtype=torch.float32)
 
-    logits = empty_logits(hidden, size, vocab_rows) if keep == "logits" or k > 1 else None
+    logits = empty_logits(hidden, size, width) if keep == "logits" or top_k > 1 else None
     out, tile_maxima, offset = None, None, None
     if keep == "exponentials":
         out, offset = empty_operand(hidden, slot_count, vocab_rows), EXPONENT_OFFSET.value
@@ -162,24 +176,27 @@ def scan(
         out, tile_maxima = empty_operand(hidden, slot_count, vocab_rows, dtype), new(tile_count, slot_count)
     planes = {name: new(tile_count, size) if is_needed else None for name, is_needed in needed.items()}
     tile_sums = PartialSums(**planes, label_logit=new(size))
-    candidates = empty_candidates(tile_sums.m, k, logits)
+    candidates = empty_candidates(tile_sums.m[: ceil_div(width, tiles.n)], top_k, logits)
     shard_sums = new(len(PartialSums._fields), hidden.shape[0])
     band_mass = None if band_rows is None else new(ceil_div(vocab_rows, band_rows), hidden.shape[0])
     buffer = empty_operand(hidden, size, hidden.shape[1])
+    pieces = runs(vocab_rows, width)
+    tops = [empty_top(shard_sums, hidden.shape[0], top_k) for _ in pieces if top_k]
 
     for chunk in runs(slot_count, size):
         used = chunk.stop - chunk.start
         args = _Arguments(slots.label[chunk], slots.rate[chunk], transform, tile_sums, size, candidates, offset)
         packed = pack(hidden, slots, tiles.tma, chunk.start, buffer[:used])
-        epilogue = Epilogue(_load_tokens, _reduce_tile, args)
-        matmul(LOGITS, packed, weight, slots, epilogue, tiles, None if out is None else out[chunk])
+        for piece, rows in enumerate(pieces):
+            epilogue = Epilogue(_load_tokens, _reduce_tile, _for_piece(args, rows, tiles))
+            matmul(LOGITS, packed, weight[rows], slots, epilogue, tiles, None if out is None else out[chunk, rows])
+            if top_k:
+                select_top(candidates, slots, chunk, rows, tiles.n, tops[piece])
         merge_tiles(tile_sums, slots, chunk, vocab_rows, shard_sums)
         if band_rows is not None and band_mass is not None:
             sum_bands(
                 tile_sums, aligned(PartialSums(*shard_sums.unbind()).m), slots, chunk, band_rows // tiles.n, band_mass
             )
-        if top is not None:
-            select_top(candidates, slots, chunk, vocab_rows, tiles.n, top)
         if tile_maxima is not None:
             tile_maxima[:, chunk] = tile_sums.m[:, :used]
 
@@ -188,4 +205,4 @@ def scan(
         kept = KeptExponentials(out, slots) if tile_maxima is None else KeptExponents(out, tile_maxima, slots)
     elif keep and logits is not None:
         kept = KeptLogits(logits, slots)
-    return Scanned(shard_sums, band_mass, kept)
+    return Scanned(shard_sums, band_mass, tops, kept)

@@ -27,6 +27,10 @@ class Candidates(NamedTuple):
     stride: Any  # of logits
 
 
+def empty_top(like: Tensor, n: int, k: int) -> Top:
+    return Top(like.new_full((n, k), -torch.inf, dtype=torch.float32), like.new_zeros(n, k, dtype=torch.int32))
+
+
 def empty_candidates(plane: Tensor, k: int, logits: Tensor | None) -> Candidates:
     """`plane` is any fp32 [tiles, slots] tensor. K > 1 needs a buffer for the `logits`."""
     return Candidates(
@@ -49,13 +53,14 @@ def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, col
         tl.store(candidates.best + at, best)
 
 
-@triton.jit(do_not_specialize=["first_slot", "k", "vocab_rows"])
+@triton.jit(do_not_specialize=["first_slot", "k", "first_row", "vocab_rows"])
 def _select(
     candidates: Candidates,
     slots: Slots,
     top: Top,
     first_slot: tl.int32,
     k: tl.int32,
+    first_row: tl.int32,
     vocab_rows: tl.int32,
     stride: int,
     TILES: tl.constexpr,
@@ -84,11 +89,11 @@ def _select(
                 heads = tl.where(tiles == tile, tl.max(tl.where(left, x, float("-inf")), 0), heads)
                 previous = best
             tl.store(top.logits + out + place, best)
-            tl.store(top.columns + out + place, tl.minimum(column, vocab_rows - 1))  # NaN equals no column
+            tl.store(top.columns + out + place, first_row + tl.minimum(column, vocab_rows - 1))  # NaN equals no column
 
 
-def select_top(candidates: Candidates, slots: Slots, chunk: slice, vocab_rows: int, tile_width: int, top: Top) -> None:
-    """Fills `top` for the tokens in a `chunk` of the slots."""
+def select_top(candidates: Candidates, slots: Slots, chunk: slice, rows: slice, tile_width: int, top: Top) -> None:
+    """Fills `top` for the tokens in a `chunk` of the slots, from the candidates of these vocabulary `rows`."""
     tile_count, stride = candidates.best.shape
     tiles = triton.next_power_of_2(tile_count)
     launch(
@@ -99,7 +104,8 @@ def select_top(candidates: Candidates, slots: Slots, chunk: slice, vocab_rows: i
         top,
         chunk.start,
         top.logits.shape[1],
-        vocab_rows,
+        rows.start,
+        rows.stop - rows.start,
         stride,
         TILES=tiles,
         WIDTH=tile_width,

@@ -1,6 +1,6 @@
 """The tile matmul for Hopper, in Gluon, with one warp that loads and two warp groups that multiply.
 
-The loader draws the tiles, fills a ring of shared-memory stages, and runs ahead across tile boundaries. Each warp group
+The loader takes the tiles, fills a ring of shared-memory stages, and runs ahead across tile boundaries. Each warp group
 owns half of a tile's rows and keeps its own pace, so one can use the tensor cores while the other is in its epilogue.
 """
 
@@ -15,7 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from .schedule import Form, Tile, Work, locate, plan
 from .tiles import Tiles
-from .turns import draw, finish, wait_for
+from .turns import agree_on_way, finish, take_tile, wait_for
 
 # Triton 3.7 renamed the first of these, and 3.8 the other two.
 _sync_threads = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -23,7 +23,6 @@ _async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_share
 _async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-_LATE_STEPS = gl.constexpr(8)
 
 
 class _Descriptor(TensorDescriptor):
@@ -82,7 +81,8 @@ def _copy(
 def _load_tiles(
     a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles
 ) -> None:
-    turn, tile = 0, draw(work, FIRST=True)
+    way = agree_on_way(work, UNEVEN=FORM.listed and FORM.gradient)
+    turn, tile = 0, take_tile(work, way, gl.program_id(0))
     while tile < work.tiles:
         task = locate(tile, work, FORM, TILES)
         _announce(ring, turn, tile, TILES)
@@ -98,7 +98,7 @@ def _load_tiles(
                 _copy(a, half_row, a_k, FORM.a_transposed, full, ring.a.index(2 * stage + half))
             _copy(b, b_k, task.column, FORM.b_transposed, full, ring.b.index(stage))
             turn += 1
-        tile = draw(work, FIRST=False)
+        tile = take_tile(work, way, tile + gl.num_programs(0))
     _announce(ring, turn, tile, TILES)
     mbarrier.arrive(ring.full.index(turn % TILES.stages))
 
@@ -191,10 +191,6 @@ def _multiply(
         acc = _start_step(ring, turn, gl.zeros([TILES.m // 2, TILES.n], gl.float32, MMA), HALF, FORM, TILES)
         task = locate(tile, work, FORM, TILES)
         row, column, steps = task.row + HALF * (TILES.m // 2), task.column, gl.maximum(task.k_steps, 1) - 1
-        if FORM.gradient and out is None:
-            early = gl.maximum(steps - _LATE_STEPS, 0)
-            acc = _go_on(ring, turn, early, acc, HALF, FORM, TILES)
-            turn, steps = turn + early, steps - early
         rows = row + gl.arange(0, TILES.m // 2, gl.SliceLayout(1, layout))
         place = Tile(rows, column + gl.arange(0, TILES.n, gl.SliceLayout(0, layout)), column, work.m, work.n)
         per_row = BEFORE(args, place)

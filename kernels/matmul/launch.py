@@ -27,23 +27,27 @@ class Epilogue(NamedTuple):
     args: tuple
 
 
+class _Variant(NamedTuple):
+    module: Any  # `portable` or `hopper`
+    blocks: list[list[int]]  # what one load or store moves of a, b, the unpacked hidden states and out
+    constants: dict[str, Any]
+
+
 @functools.cache
-def _block_shapes(form: Form, tiles: Tiles) -> list[list[int]]:
-    """What one load or store moves of a, b, the unpacked hidden states and out."""
+def _variant(form: Form, tiles: Tiles, listed: bool, has_out: bool) -> _Variant:
     m = tiles.m // 2 if tiles.warp_specialized else tiles.m  # each warp group has half of a tile's rows
     a = [tiles.k, m] if form.a_transposed else [m, tiles.k]
     b = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
-    return [a, b, b if form.tokens_along_k else a, [m, tiles.n]]
-
-
-@functools.cache
-def _kernel_for(tiles: Tiles) -> tuple[Any, dict[str, int]]:
-    """The kernel's module, and the options of its launch."""
+    blocks, form = [a, b, b if form.tokens_along_k else a, [m, tiles.n]], form._replace(listed=listed)
     if not tiles.warp_specialized:
-        return portable, {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        return _Variant(portable, blocks, {"FORM": form, "TILES": tiles, **options})
     from . import hopper
 
-    return hopper, {"num_warps": 4, "maxnreg": 168}  # 65536 registers over three warp groups
+    if not has_out:  # another stage fits in the place of the buffer that stages `out`
+        tiles = tiles._replace(stages=tiles.stages + 1)
+    # The registers are 65536 over three warp groups.
+    return _Variant(hopper, blocks, {"FORM": form, "TILES": tiles, "num_warps": 4, "maxnreg": 168})
 
 
 def would_split(product: Tensor, tiles: Tiles) -> bool:
@@ -67,7 +71,8 @@ def matmul(
     With `share_device` each tile is a block of its own, which takes whatever processor a collective leaves free.
     """
     hidden = a if isinstance(a, PackedHidden) else b if isinstance(b, PackedHidden) else PackedHidden(a)
-    a, b = (x.packed if isinstance(x, PackedHidden) else x for x in (a, b))
+    a = a.packed if isinstance(a, PackedHidden) else a
+    b = b.packed if isinstance(b, PackedHidden) else b
     m, k = reversed(a.shape) if form.a_transposed else a.shape
     n = b.shape[0 if form.b_transposed else 1]
     blocks, processors = ceil_div(m, tiles.m) * ceil_div(n, tiles.n), target_of(a.device).processors
@@ -76,8 +81,8 @@ def matmul(
     if tiles.persistent and not share_device:
         blocks = min(blocks, processors)
 
-    module, options = _kernel_for(tiles)
-    operands = zip((a, b, hidden.unpacked, out), _block_shapes(form, tiles), strict=True)
+    module, shapes, constants = _variant(form, tiles, not isinstance(extent, Slots), out is not None)
+    operands = zip((a, b, hidden.unpacked, out), shapes, strict=True)
     launch(
         module.tile_matmul,
         (blocks,),
@@ -91,7 +96,5 @@ def matmul(
         epilogue.args,
         BEFORE=epilogue.before,
         AFTER=epilogue.after,
-        FORM=form if isinstance(extent, Slots) else form._replace(listed=True),
-        TILES=tiles,
-        **options,
+        **constants,
     )

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..numerics import dot, narrow
 from .schedule import Form, Tile, locate, plan
 from .tiles import Tiles
-from .turns import draw, finish, wait_for
+from .turns import agree_on_way, finish, take_tile, wait_for
 
 
 class _Matrix(NamedTuple):
@@ -83,7 +83,8 @@ def tile_matmul(
                 b = unpacked
             else:
                 a = unpacked
-    tile = draw(work, FIRST=True)
+    way = agree_on_way(work, UNEVEN=FORM.listed and FORM.gradient)
+    tile = take_tile(work, way, tl.program_id(0))
     while tile < work.tiles:
         task = locate(tile, work, FORM, TILES)
         row, column = task.row, task.column
@@ -106,4 +107,4 @@ def tile_matmul(
             else:
                 pointers, inside = _pointers(out, row, column, TILES.m, TILES.n)
                 tl.store(pointers, narrow(result, pointers.dtype.element_ty), mask=inside)
-        tile = draw(work, FIRST=False)
+        tile = take_tile(work, way, tile + tl.num_programs(0))

@@ -1,32 +1,62 @@
 """How the blocks of a launch share its tiles, and take turns where several tiles add to the same output.
 
-A block draws its next tile from a counter. So a block that waits for a processor holds up no tile, and every tile
-before the one that a block has is in the hands of a running block: waiting for it cannot deadlock.
+If all blocks get a processor at once, they take the tiles in rotation, which is a few percent faster at a large K.
+Otherwise each draws its next tile from a counter, so that a block which waits for a processor holds up no tile.
 
-The two counters lie in the launch's extent. They start at 0, and each launch leaves them so.
+Tiles that wait for each other are always drawn. Every earlier tile is then in the hands of a running block, so waiting
+for it cannot deadlock.
+
+The counters lie in the launch's extent. They start at 0, and each launch leaves them so.
 """
 
 import triton
 import triton.language as tl
 
-EXTENT_WORDS = 4  # the first two describe the work
-_DRAWN, _FINISHED = tl.constexpr(2), tl.constexpr(3)
+EXTENT_WORDS = 6  # the first two describe the work
+_ARRIVED, _WAY, _DRAWN, _FINISHED = map(tl.constexpr, range(2, EXTENT_WORDS))
+_ROTATE, _DRAW = tl.constexpr(1), tl.constexpr(2)
+_POLLS = tl.constexpr(6)  # each takes about half a microsecond
+
+
+@triton.jit
+def _clear_dealing(extent: tl.tensor) -> None:
+    tl.store(extent + _ARRIVED, 0)
+    tl.store(extent + _WAY, 0)
+    tl.store(extent + _DRAWN, 0)
 
 
 @triton.jit
 def clear_counters(extent: tl.tensor) -> None:
-    tl.store(extent + _DRAWN, 0)
+    _clear_dealing(extent)
     tl.store(extent + _FINISHED, 0)
 
 
 @triton.jit
-def draw(work: tl.tuple, FIRST: tl.constexpr) -> tl.tensor:
-    """This block's next tile, or a number past the last tile."""
-    tile = tl.program_id(0) if FIRST else work.tiles
-    if work.ordered | (work.tiles > tl.num_programs(0)):  # or else there is a block for each tile
-        tile = tl.atomic_add(work.extent + _DRAWN, 1, sem="relaxed")
-        if tile == work.tiles + tl.num_programs(0) - 1:  # each block draws once in vain
-            tl.store(work.extent + _DRAWN, 0)
+def agree_on_way(work: tl.tuple, UNEVEN: tl.constexpr) -> tl.tensor:
+    """_ROTATE or _DRAW, the same in every block; or 0 if there is a block for each tile. UNEVEN tiles are drawn."""
+    blocks = tl.num_programs(0)
+    way = tl.where((work.tiles > blocks) | work.ordered, _DRAW, 0)
+    if not UNEVEN:  # noqa: SIM102  (this test is made at compile time)
+        if (work.tiles > blocks) & (work.ordered == 0):
+            arrived, polls = tl.atomic_add(work.extent + _ARRIVED, 1, sem="relaxed") + 1, 0
+            while (arrived < blocks) & (polls < _POLLS):
+                arrived, polls = tl.atomic_add(work.extent + _ARRIVED, 0, sem="relaxed"), polls + 1
+            proposal = tl.where(arrived == blocks, _ROTATE, _DRAW)
+            earlier = tl.atomic_cas(work.extent + _WAY, 0, proposal, sem="relaxed")
+            way = tl.where(earlier == 0, proposal, earlier)
+    return way
+
+
+@triton.jit
+def take_tile(work: tl.tuple, way: tl.tensor, in_rotation: tl.tensor) -> tl.tensor:
+    """This block's next tile, or a number past the last tile. `in_rotation` is its tile unless they are drawn."""
+    tile = in_rotation
+    if (way == _DRAW) | ((way == _ROTATE) & (tile >= work.tiles)):
+        # Either way each block ends with one draw in vain, and the last of those clears the counters.
+        drawn = tl.atomic_add(work.extent + _DRAWN, 1, sem="relaxed")
+        tile = tl.where(way == _DRAW, drawn, work.tiles + drawn)
+        if tile == work.tiles + tl.num_programs(0) - 1:
+            _clear_dealing(work.extent)
     return tile
 
 

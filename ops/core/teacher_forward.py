@@ -21,8 +21,9 @@ from .types import Inputs, KeptPair, Options, Outputs, ShardStats, teacher_call
 
 def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outputs, KeptPair | None]:
     assert options.beta is not None
-    one_gather = options.group is None or options.beta in (FORWARD_KL, REVERSE_KL)
     inputs, chunks = cast_weights(inputs, options), forward_chunks(inputs, options, keep)
+    # A rank that is alone has nothing to gather, and sums early only to be rid of each chunk's logits.
+    one_gather = len(chunks) > 1 if options.group is None else options.beta in (FORWARD_KL, REVERSE_KL)
     students, teachers, local = [], [], []
     kept = None
     for tokens in chunks:
@@ -115,7 +116,7 @@ def _chain_rule(rank_local: Tensor, whole: Normalizers, inputs: Inputs, options:
 def _second_pass(
     chunks: list[slice], kept: KeptPair | None, whole: Normalizers, inputs: Inputs, options: Options
 ) -> Tensor:
-    """The stacked KLs of a mixture. The logits are made again, unless those of a single chunk were `kept`."""
+    """The stacked KLs, from the true probabilities. The logits are made again, unless a single chunk's were `kept`."""
     sums = []
     for tokens in chunks:
         chunk = inputs.chunk(tokens)
@@ -123,5 +124,7 @@ def _second_pass(
             _, _, kept = _both_heads(chunk._replace(ids=None), options._replace(top_k=0, skip_mass=0.0))
         sums.append(torch.stack(_kl_sums(kept, Normalizers(*(x[tokens] for x in whole)), chunk, options)))
         kept = None  # frees the logits before the next chunk's are made
+    if options.group is None:
+        return sums[0]
     ranks = gather_ranks(torch.cat(sums, 1), inputs, options)
     return torch.stack([sum_in_fixed_order(x.T) for x in ranks.unbind(1)])

@@ -32,7 +32,7 @@ def test_the_study_trains_every_arm_and_resumes(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("| skip-0.01 ") == 3
 
     start, *arms = results["pretrain"].values()
-    assert len(arms) == 5 and all(arm["loss"] < start["loss"] - 0.3 for arm in arms)
+    assert len(arms) == 6 and all(arm["loss"] < start["loss"] - 0.3 for arm in arms)
     assert all(arm["dW error"] < 0.02 for arm in arms)
     assert results["pretrain"]["control"]["loss"] != results["pretrain"]["exact"]["loss"]
     assert results["policy"]["start"]["loss"] == pytest.approx(results["sft"]["exact"]["loss"])

@@ -44,6 +44,18 @@ def test_accuracy(case, backend, passes, tolerance):
     assert_grads(grads, want_grads, tolerance)
 
 
+def test_accuracy_of_the_one_pass_loss_without_entropy(case, backend):
+    args, options, upstream, _ = case
+
+    def function(*args, **options):
+        return linear_token_loss(*args, lambda out, g: out.log_probs * g, upstream[:, 0], entropy=False, **options)
+
+    _, grads = run(function, *args, backend=backend, **options)
+    _, want = run(oracle, *args, lambda out: (out.log_probs * upstream[:, 0]).sum(), **options)
+    print("dH {:.2e}, dW {:.2e}".format(*map(relative_error, grads, want)))
+    assert_grads(grads, want, 4e-3)
+
+
 @pytest.fixture(scope="module")
 def whole_vocabulary():
     """The interpreter gets too slow at this width, so on a CPU only the unfused backend runs, on the last tokens."""

@@ -94,8 +94,11 @@ def test_top_k_of_the_whole_vocabulary_with_banned_tokens(backend):
 
 @pytest.mark.parametrize("k", [1, 2])
 def test_top_k_in_chunks(backend, k, small_budgets):
-    args, mask = make((140,)), rand(140) > 0.05
-    assert_values(linear_logprobs(*args, top_k=k, mask=mask, backend=backend), oracle(*args, top_k=k, mask=mask))
+    """The vocabulary is taken in pieces too, and the last has just one row."""
+    args, options = make((140,), v=513), {"mask": rand(140) > 0.05, "bias": rand(513), "top_k": k}
+    out = linear_logprobs(*args, backend=backend, **options)
+    assert_values(out, oracle(*args, **options))
+    assert torch.equal(out.entropy, linear_logprobs(*args, backend=backend, **options | {"top_k": None}).entropy)
 
 
 @both_dtypes

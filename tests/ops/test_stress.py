@@ -1,11 +1,13 @@
 """Real sizes, long runs and memory: what only a GPU can show."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
+from logitless.bench._measure.streams import holding_processors
 from logitless.ops.logprobs import share_of_work
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
 from tests.support.oracle import oracle
@@ -115,6 +117,27 @@ def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, opti
     assert differences == 0
 
 
+@pytest.mark.parametrize(("n", "skip_mass"), [(48, 0.0), (700, 0.0), (9000, 0.0), (9000, 0.01)])
+def test_the_same_bits_beside_another_stream(n, skip_mass):
+    """Some blocks then get no processor. The others draw their tiles, and take turns without them."""
+    *args, bias = peaked(n, 1024, 50257)
+    step = partial(run, linear_logprobs, *args, total_loss, bias=bias, skip_mass=skip_mass)
+    alone, _ = step(), step()
+    with holding_processors(16, expected_seconds=30):
+        beside = [step() for _ in range(3)]
+    assert_same_bits([*beside, step()], [alone] * 4)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.05], ids=["in range", "recomputed"])
+def test_cross_entropy_at_a_real_shape(temperature):
+    """Two chunks, of which only the first has tokens without gradient."""
+    args, upstream = make(4500, 1024, 151936), torch.cat([rand(1000) > 0.3, rand(3500) + 0.5])
+    options = {"entropy": False, "temperature": temperature}
+    _, grads = run(lambda *a, **k: linear_token_loss(*a, lambda x, g: x.log_probs * g, upstream, **k), *args, **options)
+    _, want = run(oracle, *args, lambda out: (out.log_probs * upstream).sum(), **options)
+    assert_grads(grads, want, 3e-3)
+
+
 def settled_memory():
     time.sleep(1)  # autograd's GPU thread can hold the last gradients for a moment after they are returned
     return torch.cuda.memory_allocated()
@@ -156,6 +179,7 @@ def test_memory_is_bounded(n):
     h, v = 1024, 151936
     args = make(n, h, v)
     assert extra_memory(lambda: linear_logprobs(*args)) <= 64 * MIB + 2 * n * h
+    assert extra_memory(lambda: linear_logprobs(*args, top_k=64)) <= 176 * MIB + 2 * n * h + 48 * 64 * n
     assert extra_memory(lambda: run(linear_logprobs, *args, total_loss)) <= 320 * MIB + 6 * n * h
     assert extra_memory(lambda: run(one_pass, *args)) <= 1280 * MIB + 6 * n * h + 4 * v * h
     assert extra_memory(lambda: run(linear_logprobs, *args, total_loss, backend="unfused")) <= 320 * MIB + 6 * n * h

@@ -50,3 +50,8 @@ if __name__ == "__main__":
             _, grads = run(function, *head, backend="fused", **options)
             assert all(grad.isfinite().all() for grad in grads)
         print(*shape, "done", flush=True)
+    backward.SLAB_BYTES = 2**28
+    for shape in (5, 80, 4500), (1300, 80, 3700):  # dH splits its K; there are more tiles than processors
+        _, grads = run(linear_logprobs, *make(shape[:1], *shape[1:], torch.bfloat16), backend="fused")
+        assert all(grad.isfinite().all() for grad in grads)
+        print(*shape, "done", flush=True)

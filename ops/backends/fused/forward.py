@@ -9,12 +9,12 @@ from ....kernels.forward import kl_sums as kl_kernel
 from ....kernels.forward.merge import merge_ranks
 from ....kernels.forward.pick import pick
 from ....kernels.forward.scan import Keep, scan
-from ....kernels.forward.top_k import Top
+from ....kernels.forward.top_k import Top, empty_top
 from ....kernels.packing import labels_are_valid
 from ....kernels.statistics import KLs, Normalizers
 from ...checks import BAD_LABEL, check_on_device
 from ...core.bands import band_rows_of
-from ...core.shard_stats import sums_of_nothing
+from ...core.shard_stats import merge_top, sums_of_nothing
 from ...core.types import Inputs, KeptPair, Options, ShardStats
 from .head import head_of, on_device_of, slots_for
 
@@ -30,13 +30,10 @@ def _form_to_keep(inputs: Inputs, options: Options) -> Keep:
 
 
 def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, Any]:
-    new = inputs.inv_temperature.new_empty
-    stats, top, kept = ShardStats(), None, None
+    stats, kept = ShardStats(), None
+    tops: list[Top] = []
     with on_device_of(inputs.hidden):
         hidden, weight, transform, tiles = head_of(inputs, options)
-        if options.top_k:
-            shape = (inputs.token_count, options.top_k)
-            top = Top(new(shape).fill_(-torch.inf), new(shape, dtype=torch.int32).zero_())
         if options.dense:
             slots = slots_for(inputs.labels, inputs, options)
             check_on_device(labels_are_valid(slots), BAD_LABEL)
@@ -50,17 +47,20 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
                     entropy=options.entropy,
                     sum_p_squared=options.sum_p_squared,
                     mean_logit=options.mean_logit,
-                    top=top,
+                    top_k=options.top_k,
                     band_rows=band_rows_of(options) if options.skip_mass else None,
                     keep=_form_to_keep(inputs, options) if keep else None,
                 )
-                stats, kept = ShardStats(sums=scanned.sums, band_mass=scanned.band_mass), scanned.kept
+                stats = ShardStats(sums=scanned.sums, band_mass=scanned.band_mass)
+                tops, kept = scanned.tops, scanned.kept
             else:
                 stats = ShardStats(sums=sums_of_nothing(inputs.inv_temperature))
         if inputs.ids is not None:
             stats = stats._replace(picked=pick(hidden, weight, inputs.ids, options.first_id, transform, tiles))
-    if top is not None:
-        stats = stats._replace(top_logits=top.logits, top_ids=top.columns + options.first_id)
+    if options.top_k:
+        tops = tops or [empty_top(inputs.labels, inputs.token_count, options.top_k)]
+        logits, columns = merge_top([top.logits for top in tops], [top.columns for top in tops], options.top_k)
+        stats = stats._replace(top_logits=logits, top_ids=columns + options.first_id)
     return stats, kept
 
 

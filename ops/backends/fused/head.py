@@ -9,7 +9,7 @@ from torch import Tensor
 from ....kernels.matmul.tiles import Tiles, target_of, tiles_for
 from ....kernels.operands import aligned, as_operand
 from ....kernels.packing import Slots, assign_slots
-from ....kernels.transform import Transform, compensation_for
+from ....kernels.transform import Transform, compensation_for, transform_of_rows
 from ...core.types import Inputs, Options
 
 
@@ -17,9 +17,9 @@ def on_device_of(x: Tensor) -> Any:
     """Triton launches on the current device, and needs a CUDA context, which a new thread may not have yet."""
     if x.is_cuda:
         index = x.get_device()
-        if torch.cuda.current_device() != index:
+        if torch._C._cuda_getDevice() != index:
             return torch.cuda.device(index)
-        torch.cuda.set_device(index)
+        torch._C._cuda_setDevice(index)
     return contextlib.nullcontext()
 
 
@@ -32,8 +32,7 @@ class Head(NamedTuple):
     tiles: Tiles
 
     def rows(self, vocab_rows: slice) -> "Head":
-        bias = None if self.transform.bias is None else self.transform.bias[vocab_rows]
-        return self._replace(weight=self.weight[vocab_rows], transform=self.transform._replace(bias=bias))
+        return Head(self.hidden, self.weight[vocab_rows], transform_of_rows(self.transform, vocab_rows), self.tiles)
 
 
 def head_of(inputs: Inputs, options: Options) -> Head:

@@ -1,6 +1,6 @@
 """The Triton backend's two forms of a slab, and their products."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,15 +15,15 @@ from .head import on_device_of
 from .layouts import Placement
 
 
-def _output(destination: Destination, unscale: Tensor | None = None, token: Tensor | None = None) -> products.Output:
+def _output(destination: Destination, **fields: Tensor | None) -> products.Output:
     out = destination.out
     write_to, add_to = (None, out) if destination.add else (out, None)
-    return products.Output(write_to, add_to, destination.base, destination.scale, unscale, out.shape[1], token)
+    return products.Output(write_to, add_to, destination.base, destination.scale, out.shape[1], **fields)
 
 
-def _realigned(x: Tensor) -> Tensor:
+def _realigned(x: Any) -> Any:
     """The one-pass loss saves a slab, and a hook that offloads saved tensors may drop their rows' padding."""
-    return as_operand(x, x.dtype)
+    return as_operand(x, x.dtype) if isinstance(x, Tensor) else x
 
 
 class StoredValues(NamedTuple):
@@ -42,14 +42,13 @@ class StoredValues(NamedTuple):
             destination.out.copy_(total)
             return
         values, weight = _realigned(self.values), _realigned(self.weight)
-        output = _output(destination, self.unscale, self.placement.listing.token)._replace(row_factor=self.factor)
+        output = _output(destination, unscale=self.unscale, token=self.placement.listing.token, row_factor=self.factor)
         with on_device_of(values):
             products.hidden_grad(values, weight, self.placement.hidden_grad, output, self.tiles)
 
     def weight_grad(self, destination: Destination) -> None:
-        values, output, hidden = _realigned(self.values), _output(destination, self.unscale), self.placement.hidden[0]
-        unpacked = None if hidden.unpacked is None else _realigned(hidden.unpacked)
-        hidden = hidden._replace(packed=_realigned(hidden.packed), unpacked=unpacked)
+        values, output = _realigned(self.values), _output(destination, unscale=self.unscale)
+        hidden = PackedHidden(*map(_realigned, self.placement.hidden[0]))
         with on_device_of(values):
             extent = self.placement.weight_grad
             products.weight_grad(values, hidden, extent, output, self.tiles, destination.share_device)

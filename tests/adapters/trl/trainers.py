@@ -96,7 +96,9 @@ def saved_model(folder, family, **changes):
     model = tiny_model(family, "cpu", **changes)
     if model.lm_head.bias is not None:
         model.lm_head.bias.data[10] = 7  # a word of the texts, so that some labels are the top token
-    model.save_pretrained(folder)
+    # Each rank has its own folder, and later Transformers would save on the first rank only.
+    with mock.patch("torch.distributed.is_initialized", return_value=False):
+        model.save_pretrained(folder)
     return folder
 
 

@@ -1,0 +1,55 @@
+"""The launcher's key must tell apart any two arguments for which Triton compiles different kernels."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton._C import libtriton
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from logitless.kernels import launcher
+from logitless.kernels.matmul.tiles import IS_TESTED_RELEASE
+
+
+class Pair(NamedTuple):
+    first: Any
+    second: Any
+
+
+def key_of(argument):
+    key = []
+    launcher.add_to_key(key, (argument,))
+    return key
+
+
+@pytest.mark.skipif(not IS_TESTED_RELEASE, reason="every launch goes through Triton on this release")
+def test_equal_keys_mean_the_same_kernel():
+    x = torch.zeros(64, 64)
+    numbers = [None, 0, 1, 2, 16, 17, -1, -16, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, 0.0, 1.0, 2.5]
+    tensors = [x, x[0, 1:], x[0, 4:], x.half(), x.bfloat16(), x.int(), x.bool(), torch.nn.Parameter(x)]
+    descriptors = [TensorDescriptor.from_tensor(y, block) for y in (x, x.half()) for block in ([16, 32], [32, 16])]
+    pairs = [Pair(*pair) for pair in itertools.product([None, 1, 16, x, Pair(None, 1), Pair(x, 2.0)], repeat=2)]
+    arguments = numbers + tensors + descriptors + pairs
+    equal = [(a, b) for a, b in itertools.combinations(arguments, 2) if key_of(a) == key_of(b)]
+    assert len(equal) > 10
+    for pair in equal:
+        a, b = (libtriton.native_specialize_impl(CUDABackend, argument, False, True, True) for argument in pair)
+        assert a == b, pair
+
+
+@pytest.mark.gpu
+def test_a_profilers_hook_sees_every_launch(monkeypatch):
+    from logitless.kernels.packing import assign_slots
+
+    arguments = torch.zeros(4, dtype=torch.long, device="cuda"), torch.ones(4, device="cuda"), -100, 0, 8
+    assign_slots(*arguments)
+    seen = []
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", seen.append)
+    assign_slots(*arguments)
+    assert len(seen) == 1
