@@ -49,7 +49,9 @@ class Work(NamedTuple):
     k: Any
     m_tiles: Any
     n_tiles: Any
-    k_steps: Any  # of each part of K
+    k_steps: Any
+    parts: Any  # of K
+    ramp: Any  # each part has this many more steps than the one before, so that its turn comes as it ends
     tiles: Any  # of all the parts
     ordered: Any  # whether some tiles have to wait for others
     extent: Any  # the pointer that the launch was given: to the count of live slots, or to a work list
@@ -95,12 +97,21 @@ def plan(
             m = tl.minimum(m, tl.maximum(live, 0))
         rows, columns = m, n
     m_tiles, n_tiles = (rows + TILES.m - 1) // TILES.m, (columns + TILES.n - 1) // TILES.n
-    k_steps, tiles, ordered = (k + TILES.k - 1) // TILES.k, m_tiles * n_tiles, FORM.adds
-    if FORM.adds and not FORM.listed:
-        all_steps, parts = k_steps, _parts_of_k(tiles, k_steps)
-        k_steps = (all_steps + parts - 1) // parts
-        tiles, ordered = tiles * ((all_steps + k_steps - 1) // k_steps), parts > 1
-    return Work(m, n, k, m_tiles, n_tiles, k_steps, tiles, ordered, extent)
+    k_steps, tiles = (k + TILES.k - 1) // TILES.k, m_tiles * n_tiles
+    parts, ramp, ordered = 1, 0, False
+    if FORM.adds and FORM.listed:
+        ordered = m_tiles > 1  # were this a constant, Triton 3.9 would miscompile the first draw: see test_cards.py
+    elif FORM.adds:
+        parts = _parts_of_k(tiles, k_steps)
+        ramp = tl.where(tiles * parts > tl.num_programs(0), 0, tl.minimum(k_steps // (parts * parts), _TURN_STEPS))
+        ordered = parts > 1
+    return Work(m, n, k, m_tiles, n_tiles, k_steps, parts, ramp, tiles * parts, ordered, extent)
+
+
+@triton.jit
+def _first_step(part: tl.tensor, work: Work) -> tl.tensor:
+    even_steps = work.k_steps - work.ramp * (work.parts * (work.parts - 1) // 2)
+    return even_steps * part // work.parts + work.ramp * (part * (part - 1) // 2)
 
 
 @triton.jit
@@ -125,8 +136,8 @@ def locate(tile: tl.tensor, work: Work, FORM: Form, TILES: Tiles) -> Task:
         first_step, k_steps, after = 0, work.k_steps, 0
         if FORM.adds:
             part = tile // (work.m_tiles * work.n_tiles)
-            first_step, after = part * k_steps, part * (work.m_tiles * work.n_tiles)
-            k_steps = tl.minimum(k_steps, (work.k + TILES.k - 1) // TILES.k - first_step)
+            first_step, after = _first_step(part, work), part * (work.m_tiles * work.n_tiles)
+            k_steps = _first_step(part + 1, work) - first_step
             tile -= after
         per_group = work.n_tiles * TILES.group
         first = tile // per_group * TILES.group

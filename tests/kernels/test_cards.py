@@ -32,5 +32,6 @@ def test_kernels_compile_and_fit(card):
     assert "Warning" not in result.stderr
     kernels = json.loads(result.stdout)
     assert [kernel for kernel in kernels if kernel["shared"] > limit * 1024] == []
+    assert [kernel for kernel in kernels if kernel["unjoined_atomics"]] == []  # such a kernel hangs
     forward, dz, d_hidden, d_weight, *_ = (kernel for kernel in kernels if kernel["name"] == "tile_matmul")
     assert all(instructions <= set(kernel["uses"]) for kernel in (forward, dz, d_hidden, d_weight))

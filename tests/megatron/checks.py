@@ -119,8 +119,11 @@ def forward(model, batch, mode, fused):
     else:
         out = output if fused else stock_logprobs(output, batch)
         loss = policy_loss(out, batch.advantages).sum()
+    # Compared token by token, since the terms have both signs and their sum may be near 0.
+    losses = policy_loss(out, batch.advantages).detach()
+    assert (loss - losses.sum()).abs() <= 1e-6 * losses.abs().sum()
     return loss, {
-        "loss": loss.detach().clone(),
+        "loss": losses,
         "log_probs": out.log_probs.detach(),
         "entropy": out.entropy.detach(),
     }

@@ -27,11 +27,14 @@ VERL = {"dtype": torch.bfloat16, "variable_seq_lengths": True, "moe_token_dispat
 
 
 def favor_common_ids(model):
-    """Makes them win often, so that the acceptance metric is not 0."""
+    """Gives them large, opposite rows. One of them then wins often, so that the acceptance metric is not 0."""
     weight = model.output_layer.weight
     weight = model.shared_embedding_or_output_weight() if weight is None else weight
     first = models.mpu.get_tensor_model_parallel_rank() * len(weight)
-    weight.data[[i - first for i in COMMON_IDS if 0 <= i - first < len(weight)]] *= 8
+    row = 12 * model.config.init_method_std * torch.randn(weight.shape[1], generator=torch.Generator().manual_seed(0))
+    for i, sign in zip(COMMON_IDS, (1, -1), strict=True):
+        if 0 <= i - first < len(weight):
+            weight.data[i - first] = sign * row
 
 
 def return_main_logits(model, labels):
@@ -62,7 +65,7 @@ def compare_with_stock(mode, reason=None, linear_loss=False, **config):
     with_labels = type(batch)(**vars(batch) | {"kwargs": batch.kwargs | {"labels": batch.labels}})
     expected = checks.schedule_step(stock, mode, False, [batch if mode == "patch" else with_labels] * 2)
     expected |= checks.take_mtp_metrics()
-    assert all(x.any() for name, x in expected.items() if "correct" in name or ".mtp." in name)
+    assert not [name for name, x in expected.items() if ("correct" in name or ".mtp." in name) and not x.any()]
     patch(fused)
     with checks.no_logits() if reason is None else pytest.warns(UserWarning, match=reason):
         actual = checks.schedule_step(fused, mode, True, [batch] * 2) | checks.take_mtp_metrics()

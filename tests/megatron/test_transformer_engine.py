@@ -30,7 +30,6 @@ CASES = {
     "cp packed": ({"cp": 2}, PACKED),
     "moe": ({}, MOE),
     "moe ep": ({"dp": 2, "ep": 2}, MOE),
-    "fp8 layers": ({}, {"fp8": "hybrid", "fp8_recipe": "tensorwise"}),
     "its cross entropy": ({"tp": 2}, {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te", **SP}),
 }
 
@@ -60,8 +59,6 @@ def build(*, tied=False, vp_stage=None, **config):
 @pytest.mark.parametrize("case", CASES)
 def test_equals_stock(case, mode):
     layout, settings = CASES[case]
-    if "fp8" in settings and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("fp8 needs an Ada or Hopper GPU")
     checks.on_ranks(test_models.compare_with_stock, mode, build=build, dtype=torch.bfloat16, **layout, **settings)
 
 
@@ -71,6 +68,28 @@ def test_equals_stock(case, mode):
 )
 def test_multi_token_prediction(settings, mode):
     checks.on_ranks(test_mtp.compare_with_stock, mode, build=build, dtype=torch.bfloat16, mtp_num_layers=1, **settings)
+
+
+def compare_fp8_layers(mode):
+    """An fp8 backward turns any last bit into a step of 25%. Below the head, the yardstick is thus fp8's own error."""
+    batches, fp8 = [checks.make_batch(seed) for seed in range(2)], {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    bf16, stock, fused = (checks.build_chunks(build, dtype=torch.bfloat16, **config) for config in ({}, fp8, fp8))
+    in_bf16, expected = (checks.schedule_step(chunks, mode, False, batches) for chunks in (bf16, stock))
+    assert patch(fused)[0].status == "fused"
+    with checks.no_logits():
+        actual = checks.schedule_step(fused, mode, True, batches)
+    below = [name for name in expected if ".decoder.layers." in name or ".embedding." in name]
+    for name in below:
+        assert (actual.pop(name) - expected[name]).norm() < (in_bf16[name] - expected.pop(name)).norm(), name
+    assert below and any("output_layer" in name for name in expected) and any("final_" in name for name in expected)
+    checks.assert_same(actual, expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("mode", checks.MODES)
+def test_fp8_layers(mode):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("fp8 needs an Ada or Hopper GPU")
+    checks.on_ranks(compare_fp8_layers, mode)
 
 
 def compare_fp8_output_head():

@@ -129,9 +129,10 @@ def test_the_same_bits_beside_another_stream(n, skip_mass):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.05], ids=["in range", "recomputed"])
-def test_cross_entropy_at_a_real_shape(temperature):
+def test_cross_entropy_at_a_real_shape(temperature, monkeypatch):
     """Two chunks, of which only the first has tokens without gradient."""
-    args, upstream = make(4500, 1024, 151936), torch.cat([rand(1000) > 0.3, rand(3500) + 0.5])
+    monkeypatch.setattr("logitless.ops.core.chunks.KEPT_BYTES", 200 * MIB)
+    args, upstream = make(1200, 1024, 151936), torch.cat([rand(500) > 0.3, rand(700) + 0.5])
     options = {"entropy": False, "temperature": temperature}
     _, grads = run(lambda *a, **k: linear_token_loss(*a, lambda x, g: x.log_probs * g, upstream, **k), *args, **options)
     _, want = run(oracle, *args, lambda out: (out.log_probs * upstream).sum(), **options)

@@ -7,7 +7,10 @@ The op runs on CPU tensors, with a driver that reports that card and with launch
 
 import json
 import os
+import re
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "0"
@@ -89,12 +92,25 @@ def compile_all(backend, arch, calls, **tile_changes):
     return list(compiled.values())
 
 
+def unjoined_atomics(kernel):
+    """One thread draws a tile, in a branch. This counts where the warp then shares the result without joining again."""
+    if kernel.name != "tile_matmul" or "cubin" not in kernel.asm:
+        return 0
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin.name], text=True)
+    after_atomics = re.findall(r"ATOMG.*?(BSYNC|WARPSYNC|BAR\.SYNC|SHFL\.IDX PT, R\d+, R\d+, RZ)", code, re.DOTALL)
+    return sum(instruction.startswith("SHFL") for instruction in after_atomics)
+
+
 def describe(kernel):
     code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "uses": [x for x in INSTRUCTIONS if x in code],
+        "unjoined_atomics": unjoined_atomics(kernel),
     }
 
 
