@@ -39,20 +39,20 @@ class _Ring(NamedTuple):
     b: Any  # [stages] blocks
     full: Any  # [stages] barriers: the loads have landed
     empty: Any  # [stages] barriers: both warp groups are done with the stage
-    tile: Any  # [stages] numbers: the tile whose first step is in the stage
+    tile: Any  # [stages, 32]: the tile whose first step is in the stage
 
 
 @gluon.constexpr_function
-def _one_number(warps: int) -> gl.BlockedLayout:
+def _vector(warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1], threads_per_warp=[32], warps_per_cta=[warps], order=[0])
 
 
 @gluon.jit
 def _announce(ring: _Ring, turn: gl.tensor, tile: gl.tensor, TILES: Tiles) -> None:
-    """The stage's `full` barrier then delivers the number."""
+    """Each lane writes a word of its own. The first lane's counts, since that lane then arrives at `full`."""
     stage = turn % TILES.stages
     mbarrier.wait(ring.empty.index(stage), (turn // TILES.stages & 1) ^ 1)
-    ring.tile.index(stage).store(gl.full([1], tile, gl.int32, _one_number(warps=1)))
+    ring.tile.index(stage).store(gl.full([32], tile, gl.int32, _vector(warps=1)))
     _sync_threads()
 
 
@@ -60,7 +60,7 @@ def _announce(ring: _Ring, turn: gl.tensor, tile: gl.tensor, TILES: Tiles) -> No
 def _receive(ring: _Ring, turn: gl.tensor, TILES: Tiles) -> gl.tensor:
     stage = turn % TILES.stages
     mbarrier.wait(ring.full.index(stage), turn // TILES.stages & 1)
-    return ring.tile.index(stage).load(_one_number(warps=4)).item()
+    return ring.tile.index(stage).slice(0, 1).load(_vector(warps=4)).item()
 
 
 @gluon.jit
@@ -236,7 +236,7 @@ def tile_matmul(
         gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),
         gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [TILES.stages, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int32, [TILES.stages, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.int32, [TILES.stages, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     for stage in gl.static_range(TILES.stages):
         mbarrier.init(ring.full.index(stage), count=1)

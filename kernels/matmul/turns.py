@@ -15,7 +15,7 @@ import triton.language as tl
 EXTENT_WORDS = 6  # the first two describe the work
 _ARRIVED, _WAY, _DRAWN, _FINISHED = map(tl.constexpr, range(2, EXTENT_WORDS))
 _ROTATE, _DRAW = tl.constexpr(1), tl.constexpr(2)
-_POLLS = tl.constexpr(6)  # each takes about half a microsecond
+_POLLS = tl.constexpr(16)  # each takes about half a microsecond
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def deferred_results(model, batch):
     with defer_logits(model):
         logits = model(*batch.args)
     out = logits.logprobs(batch.labels, temperature=batch.temperature, mask=batch.mask)
-    (loss := checks.policy_loss(out, batch.advantages).sum()).backward()
+    (loss := checks.policy_loss(out, batch.advantages)).sum().backward()
     return {"loss": loss, "log_probs": out.log_probs, "entropy": out.entropy} | models.gradients(model)
 
 

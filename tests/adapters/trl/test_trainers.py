@@ -70,13 +70,22 @@ def test_with_label_smoothing_trl_itself_makes_the_logits_and_says_so():
         assert_equals_stock("SFT", head_calls=6, label_smoothing_factor=0.1)
 
 
-class LargestTensor(TorchDispatchMode):
-    elements = 0
+class Shapes(TorchDispatchMode):
+    """Records the shape of every tensor that an operator returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        self.elements = max([self.elements] + [x.numel() for x in tree_leaves(result) if torch.is_tensor(x)])
+        self.seen |= {(str(function), x.shape) for x in tree_leaves(result) if torch.is_tensor(x)}
         return result
+
+    def like_logits(self, tokens, vocab_size):
+        """The kernels pad the vocabulary."""
+        wide = [(name, shape) for name, shape in self.seen if any(0 <= size - vocab_size < 256 for size in shape)]
+        return [(name, shape) for name, shape in wide if shape.numel() >= tokens * vocab_size]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +100,9 @@ def test_no_tensor_is_as_large_as_the_logits(kind, settings, tmp_path, small_bud
     trainer = build(
         kind, tmp_path, model={"vocab_size": vocab_size}, max_steps=1, gradient_accumulation_steps=1, **settings
     )
-    with LargestTensor() as stock:
+    with Shapes() as stock:
         trainer.train()
     enable(backend=BACKEND)  # which also reaches a trainer that exists
-    with LargestTensor() as ours:
+    with Shapes() as ours:
         trainer.train()
-    assert ours.elements < tokens * vocab_size < stock.elements
+    assert stock.like_logits(tokens, vocab_size) and not ours.like_logits(tokens, vocab_size)
