@@ -79,9 +79,14 @@ def _copy(
 
 @gluon.jit
 def _load_tiles(
-    a: tma.tensor_descriptor, b: tma.tensor_descriptor, ring: _Ring, work: Work, FORM: Form, TILES: Tiles
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    ring: _Ring,
+    work: Work,
+    way: gl.tensor,
+    FORM: Form,
+    TILES: Tiles,
 ) -> None:
-    way = agree_on_way(work, UNEVEN=FORM.listed and FORM.gradient)
     turn, tile = 0, take_tile(work, way, gl.program_id(0))
     while tile < work.tiles:
         task = locate(tile, work, FORM, TILES)
@@ -111,22 +116,17 @@ def _load(
     all_live: gl.tensor,
     ring: _Ring,
     work: Work,
+    way: gl.tensor,
     FORM: Form,
     TILES: Tiles,
 ) -> None:
     if unpacked is None:
-        _load_tiles(a, b, ring, work, FORM, TILES)
+        _load_tiles(a, b, ring, work, way, FORM, TILES)
     elif all_live:
-        _load_tiles(
-            a if FORM.tokens_along_k else unpacked,
-            unpacked if FORM.tokens_along_k else b,
-            ring,
-            work,
-            FORM,
-            TILES,
-        )
+        first, second = a if FORM.tokens_along_k else unpacked, unpacked if FORM.tokens_along_k else b
+        _load_tiles(first, second, ring, work, way, FORM, TILES)
     else:
-        _load_tiles(a, b, ring, work, FORM, TILES)
+        _load_tiles(a, b, ring, work, way, FORM, TILES)
 
 
 @gluon.jit
@@ -231,6 +231,8 @@ def tile_matmul(
 ) -> None:
     live = gl.load(extent)
     work = plan(extent, live - first_slot, m, n, k, FORM, TILES)
+    # Were this in the loader, ptxas would take the warps for divergent, and their loops would be 3% slower.
+    way = agree_on_way(work, UNEVEN=FORM.listed and FORM.gradient)
     ring = _Ring(
         gl.allocate_shared_memory(a.dtype, [2 * TILES.stages] + a.block_type.shape, a.layout),
         gl.allocate_shared_memory(b.dtype, [TILES.stages] + b.block_type.shape, b.layout),
@@ -248,7 +250,7 @@ def tile_matmul(
         [
             (_multiply, (out, staging, args, ring, work, 0, BEFORE, AFTER, FORM, TILES)),
             (_multiply, (out, staging, args, ring, work, 1, BEFORE, AFTER, FORM, TILES)),
-            (_load, (a, b, unpacked, live == token_count, ring, work, FORM, TILES)),
+            (_load, (a, b, unpacked, live == token_count, ring, work, way, FORM, TILES)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],

@@ -33,5 +33,7 @@ def test_kernels_compile_and_fit(card):
     kernels = json.loads(result.stdout)
     assert [kernel for kernel in kernels if kernel["shared"] > limit * 1024] == []
     assert [kernel for kernel in kernels if kernel["unjoined_atomics"]] == []  # such a kernel hangs
+    if "hopper" in card and triton.__version__.startswith("3.6."):  # the release that the kernel is tuned on
+        assert [kernel for kernel in kernels if kernel["may_diverge"]] == []  # such a kernel is slower
     forward, dz, d_hidden, d_weight, *_ = (kernel for kernel in kernels if kernel["name"] == "tile_matmul")
     assert all(instructions <= set(kernel["uses"]) for kernel in (forward, dz, d_hidden, d_weight))

@@ -28,8 +28,8 @@ VERL = {"dtype": torch.bfloat16, "variable_seq_lengths": True, "moe_token_dispat
 
 def favor_common_ids(model):
     """Gives them large, opposite rows. One of them then wins often, so that the acceptance metric is not 0."""
-    weight = model.output_layer.weight
-    weight = model.shared_embedding_or_output_weight() if weight is None else weight
+    tied = model.share_embeddings_and_output_weights
+    weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
     first = models.mpu.get_tensor_model_parallel_rank() * len(weight)
     row = 12 * model.config.init_method_std * torch.randn(weight.shape[1], generator=torch.Generator().manual_seed(0))
     for i, sign in zip(COMMON_IDS, (1, -1), strict=True):
@@ -65,7 +65,8 @@ def compare_with_stock(mode, reason=None, linear_loss=False, **config):
     with_labels = type(batch)(**vars(batch) | {"kwargs": batch.kwargs | {"labels": batch.labels}})
     expected = checks.schedule_step(stock, mode, False, [batch if mode == "patch" else with_labels] * 2)
     expected |= checks.take_mtp_metrics()
-    assert not [name for name, x in expected.items() if ("correct" in name or ".mtp." in name) and not x.any()]
+    zeros = [name for name, x in expected.items() if ("correct" in name or ".mtp." in name) and not x.any()]
+    assert not zeros, zeros
     patch(fused)
     with checks.no_logits() if reason is None else pytest.warns(UserWarning, match=reason):
         actual = checks.schedule_step(fused, mode, True, [batch] * 2) | checks.take_mtp_metrics()

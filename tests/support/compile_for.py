@@ -92,25 +92,30 @@ def compile_all(backend, arch, calls, **tile_changes):
     return list(compiled.values())
 
 
-def unjoined_atomics(kernel):
-    """One thread draws a tile, in a branch. This counts where the warp then shares the result without joining again."""
+def machine_code(kernel):
     if kernel.name != "tile_matmul" or "cubin" not in kernel.asm:
-        return 0
+        return ""
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin.name], text=True)
+
+
+def unjoined_atomics(code):
+    """One thread draws a tile, in a branch. Counts where the warp then shares the result without joining again."""
     after_atomics = re.findall(r"ATOMG.*?(BSYNC|WARPSYNC|BAR\.SYNC|SHFL\.IDX PT, R\d+, R\d+, RZ)", code, re.DOTALL)
     return sum(instruction.startswith("SHFL") for instruction in after_atomics)
 
 
 def describe(kernel):
     code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+    machine = machine_code(kernel)
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "uses": [x for x in INSTRUCTIONS if x in code],
-        "unjoined_atomics": unjoined_atomics(kernel),
+        "unjoined_atomics": unjoined_atomics(machine),
+        "may_diverge": "BRA.DIV" in machine,
     }
 
 

@@ -105,4 +105,5 @@ def test_no_tensor_is_as_large_as_the_logits(kind, settings, tmp_path, small_bud
     enable(backend=BACKEND)  # which also reaches a trainer that exists
     with Shapes() as ours:
         trainer.train()
-    assert stock.like_logits(tokens, vocab_size) and not ours.like_logits(tokens, vocab_size)
+    assert not ours.like_logits(tokens, vocab_size)
+    assert torch.cuda.is_available() or stock.like_logits(tokens, vocab_size)  # TRL's GPU kernels take smaller chunks
