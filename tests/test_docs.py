@@ -71,7 +71,7 @@ def published():
 def stored_cell(run, shape_name, case, row_name):
     contender = NAMES.get(row_name, row_name)
     if contender == "logitless, one pass":
-        case, contender = "one-pass", "logitless"
+        case, contender = "one-pass" if case == "step" else f"{case}-one-pass", "logitless"
     shape = next(cell.shape for cell in run.cells if cell.shape.name == shape_name)
     return run.find(shape, case, contender)
 
@@ -101,29 +101,53 @@ def test_the_readme_has_the_figures_of_the_stored_run(published):
 
 def test_the_benchmarks_page_has_the_figures_of_the_stored_run(published):
     page = ROOT / "docs/benchmarks.md"
-    found = list(tables(page, "| Forward"))
-    assert len(found) == 3
+    titles = {"Forward": "forward", "Forward + backward": "step", "Mean cross entropy": "cross-entropy"}
+    found = [table for title in (*titles, "With a teacher") for table in tables(page, f"| {title} |")]
+    assert len(found) == 4
     for (title, *shapes, _), *rows in found:
         for label, *figures, peak in rows:
             case, _, name = label.rstrip(" ¹²³").rpartition(": ")
-            case = case.strip("`") or {"Forward": "forward", "Forward + backward": "step"}[title]
+            case = case.strip("`") or titles[title]
             cells = [stored_cell(published, shape, case, name) for shape in shapes]
             assert peak == f"{cells[0].peak_mib:.0f}", label
             for figure, cell in zip(figures, cells, strict=True):
                 number = figure.strip("*")
                 assert number == (rounded_like(number, cell.ratio) if cell.ratio else cell.status), label
-                missed = cell.contender == "logitless" and not speed(published, cell).met
+                missed = cell.contender == "logitless" and speed(published, cell).met is False
                 assert figure.startswith("**") == missed, label
     ((options, figures),) = tables(page, "| `temperature` | `sum-p-squared` |")
     costs = [speed(published, stored_cell(published, "A", name.strip("`"), "logitless")) for name in options]
-    assert figures == [f"{cost.value:.3f}" for cost in costs]
+    assert figures == [f"{cost.value:.2f}" for cost in costs]
+
+
+def test_the_small_batches_have_the_figures_of_their_run():
+    (((_, *counts), *rows),) = tables(ROOT / "docs/benchmarks.md", "| Tokens | 1 |")
+    cells = load(ROOT / "docs/runs/small.json").cells
+    times = {(c.shape.name, c.contender, c.case == "graphed-step", c.shape.tokens): c.ms for c in cells}
+    for label, *figures in rows:
+        shape, name, *graphed = label.split(", ")
+        stored = [times.get((shape, NAMES.get(name, name), bool(graphed), int(count))) for count in counts]
+        assert figures == [f"{ms:.2f}" if ms else "" for ms in stored], label
+
+
+def test_skip_mass_has_the_figures_of_its_runs():
+    ((_, *rows),) = tables(ROOT / "docs/skip-mass.md", "| Run | H |")
+    for name, _, *figures in rows:
+        run = load(ROOT / f"docs/runs/{name.strip('`')}.json")
+        off, *on = (
+            run.find(run.cells[0].shape, case, "logitless") for case in ("sparse-off", "sparse-0.001", "sparse")
+        )
+        assert figures == [f"{off.ratio:.2f}", *(f"{cell.ratio:.2f} ({cell.work_kept:.2f})" for cell in on)], name
+    careful, fast = (figure.split()[0] for figure in rows[0][3:])
+    assert f"takes **{fast}**" in text(ROOT / "README.md") and f"takes {careful}," in text(ROOT / "README.md")
 
 
 def test_the_benchmarks_page_describes_every_case_and_peer_and_says_which_have_no_figures(published):
     page = text(ROOT / "docs/benchmarks.md")
     cases = {name: case for name, case in CASES.items() if case.group and not (case.has_teacher and case.one_pass)}
     assert [name for name in (*cases, *STUDIES, *PEERS) if f"`{name}`" not in page] == []
-    measured = {name for cell in published.cells if cell.status == "ok" for name in (cell.case, cell.study)}
+    cells = published.cells + [cell for path in ROOT.glob("docs/runs/*.json") for cell in load(path).cells]
+    measured = {name for cell in cells if cell.status == "ok" for name in (cell.case, cell.study)}
     paragraph = page.partition("**These have no published figures**")[2].partition("\n\n")[0]
     listed = set(re.findall("`(.+?)`", paragraph))
     listed |= {name for name, case in cases.items() if case.group in listed}
