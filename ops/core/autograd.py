@@ -30,7 +30,15 @@ def needs_of(inputs: Inputs) -> Needs:
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like torch.compiler.disable, but it never imports the compiler, which takes seconds."""
     disabled = torch._disable_dynamo(function)
-    return lambda *args: (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+    def call(*args: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args)
+
+    # The compiler must leave this frame alone too. Its guards would unpack the saved tensors, again and again.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(call.__code__, skip)
+    return call
 
 
 def eager_backward(function: Callable[..., Any]) -> Callable[..., Any]:

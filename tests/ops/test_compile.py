@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from logitless import linear_logprobs, linear_token_loss
 from logitless.ops.arguments import parse
@@ -116,6 +117,21 @@ def test_compiled_autograd_keeps_the_check_for_changes_in_place():
 
     with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(RuntimeError, match="in place"):
         torch.compile(step, backend="aot_eager")(hidden.requires_grad_())
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_backward_inside_compiled_code_unpacks_each_saved_tensor_once(passes):
+    """Activation checkpointing raises otherwise."""
+
+    def loss(hidden):
+        args = hidden, *make()[1:]
+        if passes == 1:
+            return linear_token_loss(*args, lambda out: out.log_probs, backend="unfused")[0]
+        return linear_logprobs(*args, backend="unfused").log_probs.sum()
+
+    hidden = make()[0].requires_grad_()
+    torch.compile(lambda x: x.backward(), backend="eager")(checkpoint(loss, hidden, use_reentrant=False))
+    assert_same_bits(hidden.grad, torch.autograd.grad(loss(hidden), hidden)[0])
 
 
 @pytest.mark.parametrize("how", ["compile", "export"])
