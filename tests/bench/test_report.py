@@ -37,16 +37,16 @@ def test_the_plot_is_drawn_from_the_file(tmp_path):
 
 def test_speed_is_judged_by_shape_and_an_option_over_the_plain_forward():
     cells = [
-        cell("forward", 102),
-        cell("forward", 102, shape=C),
-        cell("top-1", 106),
-        cell("temperature", 106),
+        cell("forward", 105),
+        cell("forward", 105, shape=SHAPES[3]),
+        cell("top-1", 109),
+        cell("temperature", 109),
         cell("forward", 110, shape=A.with_tokens(16), study="small"),
     ]
     run = gpu_run(*cells)
     assert [verdicts.speed(run, each).met for each in cells] == [False, True, True, False, True]
     table = render(run)
-    assert "1.020 > 1.00 **missed**" in table and "1.020 ≤ 1.03 met" in table
+    assert "1.050 > 1.03 **missed**" in table and "1.050 ≤ 1.10 met" in table
     assert "Targets: 3 met, 2 missed." in table
 
 

@@ -108,6 +108,24 @@ def test_without_entropy_a_confident_token_keeps_its_relative_accuracy(backend, 
     torch.testing.assert_close(d_weight[:, 0].double(), torch.cat([-others.sum()[None], others]), rtol=2**-6, atol=0)
 
 
+@pytest.mark.parametrize("last_temperature", [1.0, 0.02], ids=["in range", "one chunk recomputed"])
+def test_without_entropy_offloaded_into_a_buffer_and_twice(last_temperature, small_budgets):
+    hidden, weight, labels = args = make((200,), 18, 301, torch.bfloat16)
+    temperature, upstream = torch.ones(200, device=DEVICE), rand(200) * (rand(200, seed=2) > 0.2)
+    temperature[-1], upstream[-1] = last_temperature, 0.01
+    _, want = run(oracle, *args, lambda out: (out.log_probs * upstream).sum() / 4, temperature=temperature)
+    buffer = torch.zeros_like(weight, dtype=torch.float32)
+    head = hidden.requires_grad_(), WiredWeight(weight.requires_grad_(), lambda: buffer), labels
+    options = {"temperature": temperature, "entropy": False, "backend": "fused"}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), torch.clone):
+        loss, _ = wired_token_loss(*head, lambda out, g: out.log_probs * g, upstream, **options)
+    (loss / 4).backward(retain_graph=True)
+    assert_grads([hidden.grad, buffer], want, GRAD_TOLERANCE[torch.bfloat16])
+    doubled = [2 * hidden.grad, 2 * buffer]
+    (loss / 4).backward()
+    assert_same_bits([hidden.grad, buffer], doubled)
+
+
 def test_without_entropy_a_loss_whose_only_gradient_is_at_the_label(backend):
     args = make(dtype=torch.bfloat16)
     check(args, backend, lambda out: out.log_probs + out.logsumexp, entropy=False, logsumexp=True)
