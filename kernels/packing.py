@@ -22,7 +22,7 @@ _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 class Slots(NamedTuple):
     """Which token lies in which slot, and what the kernels need to know of it."""
 
-    live_count: Tensor  # int32: that count, whether all the live labels are in the vocabulary, and a matmul's counters
+    live_count: Tensor  # int32: the number of live tokens, whether their labels are all valid, and a matmul's counters
     token: Tensor  # [slots] int32: the token in each slot, then -1
     slot: Tensor  # [slots] int32: each token's slot, or -1 if it is not live
     label: Tensor  # [slots] int32, counted from this rank's first vocabulary row

@@ -26,7 +26,7 @@ _RANGE = tl.constexpr(2.0**96)
 
 class Factors(NamedTuple):
     factor: Any  # [N]; 1 if the slab is recomputed
-    pin: Any  # [N, 1]: the label's entry over that factor
+    pin: Any  # [N, 1]: the gradient at the label, which is written over the slab, divided by that factor
     recomputed: Any  # a matmul's extent: all the live slots, or none
 
 
@@ -58,7 +58,7 @@ def _factors(
         live = tl.load(slots.slot + token, mask=token < n, other=-1) >= 0
         greatest = _greatest(coefficients, token, live)
         factor = tl.load(coefficients.a + token, mask=live, other=1) / greatest
-        # For a confident token, −log p is what the other rows hold together.
+        # For a confident token, −log p is what the other ids hold together.
         others = greatest * tl.minimum(-tl.load(log_probs + token, mask=live, other=-1), 1)
         pin = tl.load(pins + token, mask=live, other=0) / factor
         fits = _in_range(greatest) & _in_range(others) & _in_range(factor) & (tl.abs(pin) < _RANGE)
@@ -78,6 +78,7 @@ def _factors(
 
 
 def factors_of(coefficients: Coefficients, pins: Tensor, log_probs: Tensor, slots: Slots) -> Factors:
+    """Also decides whether the slab has to be recomputed."""
     n, new = len(pins), pins.new_empty
     out = Factors(new(n), new(n, 1), new(EXTENT_WORDS, dtype=torch.int32))
     launch(_factors, (1,), coefficients, pins, log_probs, slots, out, n, BLOCK=2048, num_warps=16)

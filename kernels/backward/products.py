@@ -66,7 +66,7 @@ _ADDED_HIDDEN_GRAD = HIDDEN_GRAD._replace(adds=True)
 
 
 def hidden_grad(slab: Tensor, weight: Tensor, extent: Extent, output: Output, tiles: Tiles) -> None:
-    """`output.token` says whose each row of the product is."""
+    """`output.token` says whose each row of the product is. It takes no `base`: each part of K would add it."""
     form = HIDDEN_GRAD if output.add_to is None else _ADDED_HIDDEN_GRAD
     matmul(form, slab, weight, extent, Epilogue(_output_rows, _emit_tile, output), tiles)
 

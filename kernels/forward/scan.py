@@ -38,7 +38,7 @@ class KeptExponents(NamedTuple):
     """
 
     exponents: Tensor  # [slots, V]: (x − m)·rate, in fp16 or, for fp32 operands, fp32
-    m: Tensor  # [tiles, slots]
+    m: Tensor  # [tiles, slots]: each tile's maximum
     slots: Slots
 
 
@@ -157,7 +157,7 @@ def scan(
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
     tile_count = ceil_div(vocab_rows, tiles.n)
     needed = {"m": True, "s": True, "t": entropy, "q": sum_p_squared, "logit_sum": mean_logit}
-    size, width = slot_count, vocab_rows  # of one matmul
+    size, width = slot_count, vocab_rows  # the slots and the vocabulary rows of one matmul
     if top_k > 1 and keep != "logits":
         width = _piece_width(slot_count, vocab_rows, tiles)
         size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, tiles)

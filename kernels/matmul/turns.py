@@ -6,7 +6,8 @@ Otherwise each draws its next tile from a counter, so that a block which waits f
 Tiles that wait for each other are always drawn. Every earlier tile is then in the hands of a running block, so waiting
 for it cannot deadlock.
 
-The counters lie in the launch's extent. They start at 0, and each launch leaves them so.
+The counters lie in the launch's extent, the small tensor that says how much of the product to compute. They start at
+0, and each launch leaves them so.
 """
 
 import triton
@@ -62,7 +63,7 @@ def take_tile(work: tl.tuple, way: tl.tensor, in_rotation: tl.tensor) -> tl.tens
 
 @triton.jit
 def wait_for(work: tl.tuple, tiles: tl.tensor, PARTS: tl.constexpr) -> None:
-    """Until the first `tiles` tiles are in memory. Each is finished in PARTS parts."""
+    """Until the first `tiles` tiles are in memory. PARTS groups of warps each finish their share of a tile."""
     finished = 0
     while finished < tiles * PARTS:
         finished = tl.atomic_add(work.extent + _FINISHED, 0, sem="acquire")
