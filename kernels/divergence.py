@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .numerics import ABSENT, LN_2, LOG2_E, expm1, log1p
+from .numerics import ABSENT, LN_2, LOG2_E, clamp, expm1, quick_log
+from .packing import of_token
 from .statistics import KLs, Normalizers
 
 FORWARD_KL, REVERSE_KL, MIXTURE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -29,22 +30,38 @@ class Pair(NamedTuple):
     r: Any  # finite, also where a head bans the row
 
 
-def kind_of(beta: float) -> int:
-    return (FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXTURE).value
+def kind_of(beta: float) -> tl.constexpr:
+    return FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else MIXTURE
+
+
+@triton.jit
+def normalizers_of(by_token: Normalizers, token: tl.tensor) -> Normalizers:
+    return Normalizers(
+        student_maximum=of_token(by_token.student_maximum, token),
+        student_log_sum=of_token(by_token.student_log_sum, token),
+        teacher_maximum=of_token(by_token.teacher_maximum, token),
+        teacher_log_sum=of_token(by_token.teacher_log_sum, token),
+    )
+
+
+@triton.jit
+def _top_probability(maximum: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
+    """0 if all rows are banned."""
+    return tl.where(maximum == ABSENT, 0, tl.exp2(-log_sum * LOG2_E))
 
 
 @triton.jit
 def compare(x: tl.tensor, y: tl.tensor, rate: tl.tensor, normalizers: Normalizers) -> Pair:
     """From the student's logits x and the teacher's y. `rate` and `normalizers` broadcast against them."""
     x_below, y_below = x - normalizers.student_maximum, y - normalizers.teacher_maximum
-    p = tl.where(x == ABSENT, 0, tl.exp2(x_below * rate - normalizers.student_log_sum * LOG2_E))
-    q = tl.where(y == ABSENT, 0, tl.exp2(y_below * rate - normalizers.teacher_log_sum * LOG2_E))
+    p = tl.exp2(x_below * rate) * _top_probability(normalizers.student_maximum, normalizers.student_log_sum)
+    q = tl.exp2(y_below * rate) * _top_probability(normalizers.teacher_maximum, normalizers.teacher_log_sum)
     r = (x_below - y_below) * (rate * LN_2) - (normalizers.student_log_sum - normalizers.teacher_log_sum)
-    return Pair(p, q, tl.where(r < ABSENT, ABSENT, tl.where(r > -ABSENT, -ABSENT, r)))  # these keep a NaN
+    return Pair(p, q, clamp(r, -ABSENT))
 
 
 @triton.jit
-def _kl_term(p: tl.tensor, q: tl.tensor, r: tl.tensor) -> tl.tensor:
+def kl_term(p: tl.tensor, q: tl.tensor, r: tl.tensor) -> tl.tensor:
     """p·r − p + q. The last two cancel in the sum over the rows, and make each term at least 0."""
     series = q * r * r * (1 / 2 + r * (1 / 3 + r * (1 / 8 + r * (1 / 30 + r * (1 / 144 + r * (1 / 840))))))
     return tl.where(tl.abs(r) < 0.25, series, p * r - p + q)
@@ -55,9 +72,10 @@ def _log_ratios_to_mixture(r: tl.tensor, mixture: Mixture) -> tl.tuple:
     """log(p / m) and log(q / m), by way of the greater of p and q."""
     lesser_weight = tl.where(r > 0, mixture.teacher, mixture.student)
     greater_weight = tl.where(r > 0, mixture.student, mixture.teacher)
-    shortfall = lesser_weight * expm1(-tl.abs(r))  # m over the greater, less 1
-    direct = tl.log(greater_weight + lesser_weight * tl.exp(-tl.abs(r)))
-    of_greater = -tl.where(shortfall > -0.5, log1p(shortfall), direct)
+    s = lesser_weight * expm1(-tl.abs(r))  # m over the greater, less 1
+    series = s * (1 - s * (1 / 2 - s * (1 / 3 - s * (1 / 4 - s * (1 / 5 - s * (1 / 6 - s * (1 / 7)))))))
+    direct = quick_log(greater_weight + lesser_weight * tl.exp2(-tl.abs(r) * LOG2_E))
+    of_greater = -tl.where(s > -0.125, series, direct)
     return tl.where(r > 0, of_greater, of_greater + r), tl.where(r > 0, of_greater - r, of_greater)
 
 
@@ -65,13 +83,13 @@ def _log_ratios_to_mixture(r: tl.tensor, mixture: Mixture) -> tl.tuple:
 def kl_terms(x: tl.tensor, y: tl.tensor, pair: Pair, mixture: Mixture, KIND: tl.constexpr) -> KLs:
     student, teacher = tl.zeros_like(x), tl.zeros_like(x)
     if KIND == REVERSE_KL:
-        student = _kl_term(pair.p, pair.q, pair.r) + tl.where((y == ABSENT) & (x != ABSENT), float("inf"), 0)
+        student = kl_term(pair.p, pair.q, pair.r) + tl.where((y == ABSENT) & (x != ABSENT), float("inf"), 0)
     elif KIND == FORWARD_KL:
-        teacher = _kl_term(pair.q, pair.p, -pair.r) + tl.where((x == ABSENT) & (y != ABSENT), float("inf"), 0)
+        teacher = kl_term(pair.q, pair.p, -pair.r) + tl.where((x == ABSENT) & (y != ABSENT), float("inf"), 0)
     else:
         m = mixture.teacher * pair.q + mixture.student * pair.p
         student_ratio, teacher_ratio = _log_ratios_to_mixture(pair.r, mixture)
-        student, teacher = _kl_term(pair.p, m, student_ratio), _kl_term(pair.q, m, teacher_ratio)
+        student, teacher = kl_term(pair.p, m, student_ratio), kl_term(pair.q, m, teacher_ratio)
     return KLs(student, teacher)
 
 

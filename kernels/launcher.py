@@ -33,6 +33,8 @@ def add_to_key(key: list[Any], args: tuple) -> None:
             add_to_key(key, x)
         elif isinstance(x, Tensor):
             key += x.dtype, x.data_ptr() % 16 == 0
+        elif kind is tl.constexpr:
+            key += kind, x.value
         else:  # a tensor descriptor
             key += kind, x.base.dtype, *x.block_shape
 

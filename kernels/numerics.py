@@ -54,6 +54,12 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def clamp(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """To ±LIMIT. It keeps a NaN."""
+    return tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """The hardware's tanh has 11 good bits. Near 0, where the exponential form cancels, this takes the series."""
     x2 = x * x
@@ -69,7 +75,17 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quick_log(x: tl.tensor) -> tl.tensor:
+    """One instruction in place of dozens. Its absolute error is 2e-7 near 1, so it is not for results near 0."""
+    if not INTERPRETED and is_cuda():
+        result = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1) * LN_2
+    else:
+        result = tl.log(x)
+    return result
+
+
+@triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     """exp(x) − 1. Near 0, where that form cancels, this takes the series."""
     series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
-    return tl.where(tl.abs(x) < 0.25, series, tl.exp(x) - 1)
+    return tl.where(tl.abs(x) < 0.25, series, tl.exp2(x * LOG2_E) - 1)

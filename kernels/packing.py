@@ -38,6 +38,12 @@ class PackedHidden(NamedTuple):
     token_count: int = 0  # of the whole source
 
 
+@triton.jit
+def of_token(vector: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """0 for the token -1, so that the slots which pad the last tile get no gradient."""
+    return tl.load(vector + token, mask=token >= 0, other=0)
+
+
 @triton.jit(do_not_specialize=["n", "ignore_index", "first_id", "vocab_size"])
 def _assign(
     labels: tl.tensor,

@@ -1,8 +1,8 @@
 """Plans the sparse backward on the device: each band's list of live tokens, and the work lists of its three matmuls.
 
-A slab is a run of bands. Each band packs its own tokens into the first rows of its columns of the slab. Their hidden
-states lie in one buffer, the *arena*. Its first `slots` rows hold all the live tokens, and serve every band that keeps
-them all (a *whole* band). The rest is refilled for each slab, with the tokens of that slab's other bands.
+A slab is a run of bands. Each band packs its own tokens into the first rows of its columns of the slab, and the matmuls
+gather their hidden states by its list. A band that keeps every live token is *whole*. If all the bands of a slab are,
+its matmuls follow the schedule of the exact backward.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..constants import MAX_BANDS, SLOT_MULTIPLE, BandRule, ceil_div
 from ..launcher import launch
-from ..matmul.work_list import STRIP_ROWS, Strip, empty_work_lists, write_header, write_strips
+from ..matmul.work_list import STRIP_ROWS, Strip, empty_work_lists, write_header, write_strips, write_whole
 from ..packing import Slots
 
 _MAX_BANDS = tl.constexpr(MAX_BANDS)
@@ -24,8 +24,6 @@ _RUN_ROWS = tl.constexpr(16384)  # a longer K would leave a small batch with too
 class BandPlan(NamedTuple):
     token: Any  # [bands, slots] int32: the token in each row of a band, then -1
     row: Any  # [bands, slots] int32: each token's row in a band, or -1
-    arena_token: Any  # [slabs, spare rows of the arena] int32
-    arena_count: Any  # [slabs, 4] int32, so that each row is aligned; the first column says how many of those are used
     logits: Any  # a work list for each slab
     hidden_grad: Any  # likewise
     weight_grad: Any
@@ -38,13 +36,10 @@ def _list_tokens(
     slot_of: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
-    arena_tokens: tl.tensor,
     n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Lists a band's tokens, and unless it is whole, lists them again for its rows of the arena."""
-    slot_count = tl.cdiv(n, STRIP_ROWS) * STRIP_ROWS
-    count, last, arena_rows = 0, 0, (1 - is_whole) * slot_count
+    count = 0
     for start in range(0, n, BLOCK):
         token = start + tl.arange(0, BLOCK)
         live = tl.load(slot_of + token, mask=token < n, other=-1) >= 0
@@ -52,23 +47,10 @@ def _list_tokens(
         row = count + tl.cumsum(kept.to(tl.int32), 0) - 1
         tl.store(rows + token, tl.where(kept, row, -1), mask=token < n)
         tl.store(tokens + row, token, mask=kept)
-        tl.store(arena_tokens + row, token, mask=kept & (row < arena_rows))
         count += tl.sum(kept.to(tl.int32), 0)
-        last = tl.maximum(last, tl.max(tl.where(kept, token, 0), 0))
+    slot_count = tl.cdiv(n, STRIP_ROWS) * STRIP_ROWS
     for start in range(count, slot_count, BLOCK):
         tl.store(tokens + start + tl.arange(0, BLOCK), -1, mask=start + tl.arange(0, BLOCK) < slot_count)
-    # The rest of the last tile has no gradient, but its hidden states must be finite, as a live token's are.
-    padding, stop = count + tl.arange(0, STRIP_ROWS), tl.cdiv(count, STRIP_ROWS) * STRIP_ROWS
-    tl.store(arena_tokens + padding, last, mask=padding < tl.minimum(stop, arena_rows))
-
-
-@triton.jit
-def _whole_bands(counts: tl.tensor, live_count: tl.tensor, rule: BandRule, spare: tl.tensor) -> tl.tensor:
-    """Those that too few tokens skip, and those for which the arena has no room after the bands with fewer tokens."""
-    pays = counts < live_count * rule.break_even
-    rows = tl.where(pays, tl.cdiv(counts, STRIP_ROWS) * STRIP_ROWS, 0)
-    key = rows // STRIP_ROWS * _MAX_BANDS + tl.arange(0, _MAX_BANDS)
-    return ~pays | (tl.sum(tl.where(key[None, :] <= key[:, None], rows[None, :], 0), 1) > spare)
 
 
 @triton.jit
@@ -95,16 +77,15 @@ def _plan(
     first_column = place * band_rows
     slab_rows = tl.minimum(slab_bands * band_rows, vocab_rows - slab * slab_bands * band_rows)
 
-    # Where this band's strips and hidden states go depends on the other bands of its slab.
+    # Where this band's strips go depends on the other bands of its slab.
     places, live_count = tl.arange(0, _MAX_BANDS), tl.load(slots.live_count)
     exists, before, here = places * band_rows < slab_rows, places < place, places == place
     counts = tl.load(kept_counts + slab * slab_bands + places, mask=exists, other=0)
-    whole = exists & _whole_bands(counts, live_count, rule, spare=strides.arena_token)
+    whole = exists & (counts >= live_count * rule.break_even)  # too few tokens skip it
     counts = tl.where(whole, live_count, counts)
     strips = tl.cdiv(counts, STRIP_ROWS)
     is_whole, count, strip_count = _sum_where(whole, here), _sum_where(counts, here), _sum_where(strips, here)
-    first_spare = _sum_where(strips, before & ~whole) * STRIP_ROWS
-    arena_row = tl.where((is_whole > 0) | (count == 0), 0, slot_count + first_spare)
+    first_listed = place * slot_count  # where this band's tokens start, in the lists of its slab
 
     # Whole bands that follow each other have the same tokens, so the first of such a run computes dH for all of it.
     after_whole = tl.max((whole[None, :] & (places[None, :] == places[:, None] - 1)).to(tl.int32), 1) > 0
@@ -115,42 +96,42 @@ def _plan(
 
     logits, weight_grad = plan.logits + slab * strides.logits, plan.weight_grad + slab * strides.weight_grad
     hidden_grad = plan.hidden_grad + slab * strides.hidden_grad
-    if place == 0:
+    if (place == 0) & (_sum_where(whole, exists) == _sum_where(exists, exists)):
+        write_whole(logits, live_count)
+        write_whole(hidden_grad, live_count)
+        write_whole(weight_grad, live_count)
+    elif place == 0:
         write_header(logits, tl.sum(strips, 0), band_rows)
         write_header(hidden_grad, _sum_where(strips, opens_run), h)
         write_header(weight_grad, tl.cdiv(slab_rows, STRIP_ROWS), h)
-        tl.store(plan.arena_count + slab * strides.arena_count, _sum_where(strips, ~whole) * STRIP_ROWS)
     first_strip = _sum_where(strips, before)
     for start in range(0, strip_count, 128):
         index = start + tl.arange(0, 128)
         row = index * STRIP_ROWS
         # The logits' K is left to the launch: a student and its teacher share this list, and differ in H.
-        strip = Strip(row=row, column=first_column, a_row=arena_row + row, a_k=0, b_k=0, k=2**30, after=0)
+        strip = Strip(row=row, column=first_column, a_row=first_listed + row, a_k=0, b_k=0, k=2**30, after=0)
         write_strips(logits, first_strip + index, strip, index < strip_count)
         # A row of dH is a place in the slab's lists of tokens. Two runs may have the same token, so they take turns.
-        listed, k = place * slot_count + row, first_column
+        listed, k = first_listed + row, first_column
         strip = Strip(row=listed, column=0, a_row=row, a_k=k, b_k=k, k=run_rows, after=first_of_run)
         write_strips(hidden_grad, first_of_run + index, strip, index < run_strips)
     for start in range(first_column, first_column + band_rows, 128 * STRIP_ROWS):
-        vocab_row = start + tl.arange(0, 128) * STRIP_ROWS
-        strip = Strip(row=vocab_row, column=0, a_row=vocab_row, a_k=0, b_k=arena_row, k=count, after=0)
+        vocab_row, b_k = start + tl.arange(0, 128) * STRIP_ROWS, tl.where(count == 0, 0, first_listed)
+        strip = Strip(row=vocab_row, column=0, a_row=vocab_row, a_k=0, b_k=b_k, k=count, after=0)
         write_strips(weight_grad, vocab_row // STRIP_ROWS, strip, vocab_row < first_column + band_rows)
 
     tokens, rows = plan.token + band * slot_count, plan.row + band * slot_count
-    arena_tokens = plan.arena_token + slab * strides.arena_token + first_spare
-    _list_tokens(keep + band.to(tl.int64) * n, is_whole, slots.slot, tokens, rows, arena_tokens, n, BLOCK)
+    _list_tokens(keep + band.to(tl.int64) * n, is_whole, slots.slot, tokens, rows, n, BLOCK)
 
 
-def plan_bands(keep: Tensor, slots: Slots, weight: Tensor, rule: BandRule, slab_bands: int, spare: int) -> BandPlan:
-    """`keep` is [bands, N], and true for live tokens only. The arena has `spare` rows after those of the slots."""
+def plan_bands(keep: Tensor, slots: Slots, weight: Tensor, rule: BandRule, slab_bands: int) -> BandPlan:
+    """`keep` is [bands, N], and true for live tokens only."""
     bands, n = keep.shape
     slabs, slot_count = ceil_div(bands, slab_bands), len(slots.token)
     counts = keep.sum(1, dtype=torch.int32)
     plan = BandPlan(
         token=counts.new_empty(bands, slot_count),
         row=counts.new_empty(bands, slot_count),
-        arena_token=counts.new_empty(slabs, spare),
-        arena_count=counts.new_empty(slabs, 4),
         logits=empty_work_lists(counts, slabs, slab_bands * slot_count // SLOT_MULTIPLE),
         hidden_grad=empty_work_lists(counts, slabs, slab_bands * slot_count // SLOT_MULTIPLE),
         weight_grad=empty_work_lists(counts, slabs, slab_bands * rule.band_rows // SLOT_MULTIPLE),

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..divergence import Mixture, Pair, gradient_term
 from ..numerics import LN_2, LOG2_E, MIN_EXPONENT
+from ..packing import of_token
+from ..statistics import Normalizers
 
 
 class Coefficients(NamedTuple):
@@ -16,6 +19,18 @@ class Coefficients(NamedTuple):
     a: Any
     b: Any = None  # None if the entropy has no gradient
     c: Any = None  # None if the mean logit has none
+
+
+class DivergenceCoefficients(NamedTuple):
+    """What the divergence's part of the gradient needs. All but the last two are vectors over the tokens."""
+
+    weight: Any  # the divergence's upstream gradient, times the slope from W·h to z
+    student_kl: Any
+    student_log_sum: Any
+    teacher_maximum: Any
+    teacher_log_sum: Any
+    mixture: Mixture
+    KIND: Any
 
 
 class Listing(NamedTuple):
@@ -30,12 +45,6 @@ class Listing(NamedTuple):
 @triton.jit
 def token_at(listing: Listing, rows: tl.tensor, column: tl.tensor) -> tl.tensor:
     return tl.load(listing.token + column // listing.band_rows * listing.stride + rows)
-
-
-@triton.jit
-def of_token(vector: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """0 for the token -1, so that the rows which pad a slab's last tile get no gradient."""
-    return tl.load(vector + token, mask=token >= 0, other=0)
 
 
 @triton.jit
@@ -69,3 +78,29 @@ def apply_coefficients(given: Coefficients, loaded: Coefficients, exponent: tl.t
     if given.c is not None:
         dx += loaded.c
     return dx
+
+
+class TokenDivergence(NamedTuple):
+    """The entries of `DivergenceCoefficients` for some tokens."""
+
+    weight: Any
+    student_kl: Any
+    normalizers: Normalizers
+
+
+@triton.jit
+def load_divergence(given: DivergenceCoefficients, loaded: Coefficients, token: tl.tensor) -> TokenDivergence:
+    normalizers = Normalizers(
+        student_maximum=loaded.maximum,
+        student_log_sum=of_token(given.student_log_sum, token),
+        teacher_maximum=of_token(given.teacher_maximum, token),
+        teacher_log_sum=of_token(given.teacher_log_sum, token),
+    )
+    return TokenDivergence(of_token(given.weight, token), of_token(given.student_kl, token), normalizers)
+
+
+@triton.jit
+def divergence_part(given: DivergenceCoefficients, loaded: TokenDivergence, pair: Pair) -> tl.tensor:
+    """What to add to that gradient. An infinite divergence that the loss ignores adds nothing."""
+    term = gradient_term(pair, loaded.student_kl, given.mixture, given.KIND)
+    return tl.where(loaded.weight == 0, 0, loaded.weight * term)

@@ -11,15 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import SLOT_MULTIPLE, ceil_div
-from ..forward.scan import EXPONENT_OFFSET, KeptExponentials
+from ..forward.scan import EXPONENT_OFFSET
 from ..launcher import launch
 from ..matmul.turns import EXTENT_WORDS, clear_counters
 from ..numerics import LOG2_E, round_to
 from ..packing import Slots
 from .coefficients import Coefficients
 
-_SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 # Sizes between the inverse of this and itself leave room in fp32's range for a sum over the vocabulary.
 _RANGE = tl.constexpr(2.0**96)
 
@@ -83,26 +81,3 @@ def factors_of(coefficients: Coefficients, pins: Tensor, log_probs: Tensor, slot
     out = Factors(new(n), new(n, 1), new(EXTENT_WORDS, dtype=torch.int32))
     launch(_factors, (1,), coefficients, pins, log_probs, slots, out, n, BLOCK=2048, num_warps=16)
     return out
-
-
-@triton.jit
-def _close_gaps(
-    kept: KeptExponentials, slots: Slots, stride: int, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
-) -> None:
-    # Each block owns a strip of columns and walks down it, so it only overwrites what it has read.
-    count = tl.load(slots.live_count)
-    if count < tl.load(kept.slots.live_count):
-        columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
-        for start in range(0, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE, BLOCK_ROWS):
-            slot = start + tl.arange(0, BLOCK_ROWS)[:, None]
-            source = tl.load(kept.slots.slot + tl.load(slots.token + slot), mask=slot < count, other=0)
-            inside = (slot < count) & (columns < stride)
-            x = tl.load(kept.exponentials + source.to(tl.int64) * stride + columns, mask=inside, other=0)
-            tl.debug_barrier()
-            tl.store(kept.exponentials + slot.to(tl.int64) * stride + columns, x, mask=columns < stride)
-
-
-def close_gaps(kept: KeptExponentials, slots: Slots) -> None:
-    """If some tokens have no gradient, moves the others' rows up to their new `slots`."""
-    grid, stride = (ceil_div(kept.exponentials.shape[1], 128),), kept.exponentials.stride(0)
-    launch(_close_gaps, grid, kept, slots, stride, BLOCK_ROWS=128, BLOCK_COLUMNS=128, num_warps=8)

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ..constants import ceil_div
 from ..launcher import launch
-from ..matmul.launch import Epilogue, Extent, matmul
+from ..matmul.launch import Epilogue, Extent, Hidden, matmul
 from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
 from ..operands import is_operand
-from ..packing import PackedHidden
 
 
 class Output(NamedTuple):
@@ -71,9 +70,7 @@ def hidden_grad(slab: Tensor, weight: Tensor, extent: Extent, output: Output, ti
     matmul(form, slab, weight, extent, Epilogue(_output_rows, _emit_tile, output), tiles)
 
 
-def weight_grad(
-    slab: Tensor, hidden: PackedHidden, extent: Extent, output: Output, tiles: Tiles, share_device: bool
-) -> None:
+def weight_grad(slab: Tensor, hidden: Hidden, extent: Extent, output: Output, tiles: Tiles, share_device: bool) -> None:
     out = None
     if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_operand(output.write_to):
         out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background

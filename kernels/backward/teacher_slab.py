@@ -1,8 +1,4 @@
-"""Fills a slab when the call has a teacher.
-
-Two tiles of logits do not fit in registers together. So each head's matmul stores its logits for the slab in fp32, and
-an elementwise kernel combines them.
-"""
+"""Fills a slab when the call has a teacher: from a matmul of both heads, or from their logits stored in fp32."""
 
 from typing import Any, NamedTuple
 
@@ -11,36 +7,92 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
-from ..divergence import Mixture, compare, gradient_term, kind_of
+from ..divergence import compare
 from ..launcher import launch
-from ..matmul.launch import Epilogue, Extent, matmul
+from ..matmul.launch import Epilogue, Extent, Hidden, matmul
 from ..matmul.schedule import LOGITS, Tile
 from ..matmul.tiles import INTERPRETED, Tiles
 from ..numerics import narrow
-from ..packing import PackedHidden
-from ..statistics import Normalizers
 from ..transform import Transform, softcap_slope, to_logits
-from .coefficients import Coefficients, Listing, apply_coefficients, load_coefficients, of_token, token_at
+from .coefficients import (
+    Coefficients,
+    DivergenceCoefficients,
+    Listing,
+    apply_coefficients,
+    divergence_part,
+    load_coefficients,
+    load_divergence,
+    token_at,
+)
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
 
-class DivergenceCoefficients(NamedTuple):
-    """Vectors over the tokens. `Coefficients` has the student's maximum."""
+class Formula(NamedTuple):
+    """All that turns the two heads' logits into the slab."""
 
-    weight: Any  # the divergence's upstream gradient, times the slope from W·h to z
-    student_kl: Any
-    student_log_sum: Any
-    teacher_maximum: Any
-    teacher_log_sum: Any
+    coefficients: Coefficients
+    divergence: DivergenceCoefficients | None  # None if it has no gradient
+    softcap: Any  # the student's
+    listing: Listing
 
 
-class StoredLogits(NamedTuple):
-    """Both heads' logits, as fp32 matrices with one stride, a multiple of the tiles' width."""
+@triton.jit
+def _load_tokens(formula: Formula, token: tl.tensor) -> tl.tuple:
+    per_token = load_coefficients(formula.coefficients, token)
+    # A Triton function cannot return None.
+    return per_token, token if formula.divergence is None else load_divergence(formula.divergence, per_token, token)
 
-    student: Any
-    teacher: Any  # None if the divergence has no gradient
-    row_of_token: Any = None  # None if their rows are those of the slab
+
+@triton.jit
+def _gradient(formula: Formula, loaded: tl.tuple, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    per_token, divergence = loaded
+    dx = apply_coefficients(formula.coefficients, per_token, (x - per_token.maximum) * per_token.rate)
+    if formula.divergence is not None:
+        dx += divergence_part(formula.divergence, divergence, compare(x, y, per_token.rate, divergence.normalizers))
+    if formula.softcap is not None:
+        dx *= softcap_slope(x, formula.softcap)
+    return dx
+
+
+class _Pair(NamedTuple):
+    student: Transform
+    teacher: Transform
+    formula: Formula
+
+
+@triton.jit
+def _nothing(args: tl.tuple, tile: Tile) -> tl.tensor:
+    return tile.first_column
+
+
+@triton.jit
+def _logits(transform: Transform, _: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    return to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, transform)
+
+
+@triton.jit
+def _start_tile(args: _Pair, first: Tile) -> tl.tuple:
+    return _load_tokens(args.formula, token_at(args.formula.listing, first.rows, first.first_column)[:, None])
+
+
+@triton.jit
+def _from_products(args: _Pair, loaded: tl.tuple, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
+    return _gradient(args.formula, loaded, x, y), loaded
+
+
+def recompute_pair(
+    hiddens: list[Hidden],
+    weights: list[Tensor],
+    transforms: list[Transform],
+    extent: Extent,
+    formula: Formula,
+    tiles: Tiles,
+    slab: Tensor,
+) -> None:
+    """Each list is the student's, then the teacher's. The two heads have one dtype."""
+    epilogue = Epilogue(_nothing, _logits, _Pair(transforms[0], transforms[1], formula), _start_tile, _from_products)
+    matmul(LOGITS, hiddens[0], weights[0], extent, epilogue, tiles, slab, teacher=(hiddens[1], weights[1]))
 
 
 class _Store(NamedTuple):
@@ -50,101 +102,72 @@ class _Store(NamedTuple):
 
 
 @triton.jit
-def _row_offsets(store: _Store, tile: Tile) -> tl.tensor:
-    return tile.rows.to(tl.int64) * store.stride
-
-
-@triton.jit
-def _store_tile(store: _Store, row_offsets: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
-    x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, store.transform)
-    tl.store(store.out + row_offsets[:, None] + tile.columns[None, :], x)
+def _store_tile(store: _Store, nothing: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    x = _logits(store.transform, nothing, x, tile)
+    tl.store(store.out + tile.rows.to(tl.int64)[:, None] * store.stride + tile.columns[None, :], x)
     return x
 
 
 def store_logits(
-    hidden: PackedHidden, weight: Tensor, extent: Extent, transform: Transform, tiles: Tiles, out: Tensor
+    hidden: Hidden, weight: Tensor, extent: Extent, transform: Transform, tiles: Tiles, out: Tensor
 ) -> None:
     """Writes whole tiles, so the rows of `out` need room to the end of a tile, or of a band."""
     matmul(
-        LOGITS,
-        hidden,
-        weight,
-        extent,
-        Epilogue(_row_offsets, _store_tile, _Store(transform, out, out.stride(0))),
-        tiles,
+        LOGITS, hidden, weight, extent, Epilogue(_nothing, _store_tile, _Store(transform, out, out.stride(0))), tiles
     )
 
 
-@triton.jit
-def _combine(
+class StoredLogits(NamedTuple):
+    """Both heads' logits, as fp32 matrices with one stride, a multiple of the tiles' width."""
+
+    student: Any  # its rows are those of the slab
+    teacher: Any
+    teacher_row: Any = None  # each token's; None if they are those of the slab too
+
+
+@triton.jit(do_not_specialize=["vocab_rows"])
+def _from_stored(
     logits: StoredLogits,
-    listing: Listing,
-    coefficients: Coefficients,
-    divergence: DivergenceCoefficients,
-    mixture: Mixture,
-    softcap: tl.tensor,
+    formula: Formula,
     slab: tl.tensor,
+    vocab_rows: tl.int32,
     logits_stride: int,
     slab_stride: int,
-    KIND: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    first_row, first_column = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1) * BLOCK_COLUMNS
+    first_row, first_column = tl.program_id(0) * BLOCK_ROWS, tl.program_id(1) * formula.listing.band_rows
     # The matmuls read whole tiles of rows, so the last live token's tile is filled up with zeros.
-    if token_at(listing, first_row // _SLOT_MULTIPLE * _SLOT_MULTIPLE, first_column) >= 0:
-        rows = first_row + tl.arange(0, BLOCK_ROWS)
-        columns = first_column + tl.arange(0, BLOCK_COLUMNS)[None, :]
-        token = token_at(listing, rows, first_column)
-        tokens, live = token[:, None], token >= 0
-        source = rows if logits.row_of_token is None else tl.load(logits.row_of_token + token, mask=live, other=0)
-        at = source.to(tl.int64)[:, None] * logits_stride + columns
-
-        x = tl.load(logits.student + at, mask=live[:, None], other=0)
-        per_token = load_coefficients(coefficients, tokens)
-        rate, maximum = per_token.rate, per_token.maximum
-        dx = apply_coefficients(coefficients, per_token, (x - maximum) * rate)
-        if logits.teacher is not None:
-            normalizers = Normalizers(
-                student_maximum=maximum,
-                student_log_sum=of_token(divergence.student_log_sum, tokens),
-                teacher_maximum=of_token(divergence.teacher_maximum, tokens),
-                teacher_log_sum=of_token(divergence.teacher_log_sum, tokens),
-            )
-            pair = compare(x, tl.load(logits.teacher + at, mask=live[:, None], other=0), rate, normalizers)
-            term = gradient_term(pair, of_token(divergence.student_kl, tokens), mixture, KIND)
-            weight = of_token(divergence.weight, tokens)
-            dx += tl.where(weight == 0, 0, weight * term)  # an infinite divergence that the loss ignores adds nothing
-        if softcap is not None:
-            dx *= softcap_slope(x, softcap)
-        out = slab + rows.to(tl.int64)[:, None] * slab_stride + columns
-        tl.store(out, narrow(dx, slab.dtype.element_ty), mask=columns < slab_stride)
+    if token_at(formula.listing, first_row // _SLOT_MULTIPLE * _SLOT_MULTIPLE, first_column) >= 0:
+        rows = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+        token = token_at(formula.listing, rows, first_column)
+        loaded = _load_tokens(formula, token)
+        teacher_rows = rows if logits.teacher_row is None else tl.load(logits.teacher_row + token, token >= 0, other=0)
+        # Rounding up shows Triton that the masks do not cut a wide load in two.
+        stop = tl.cdiv(tl.minimum(first_column + formula.listing.band_rows, vocab_rows), 16) * 16
+        for start in range(first_column, stop, BLOCK_COLUMNS):
+            columns = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
+            live = (token >= 0) & (columns < stop)
+            x = tl.load(logits.student + rows.to(tl.int64) * logits_stride + columns, mask=live, other=0)
+            y = tl.load(logits.teacher + teacher_rows.to(tl.int64) * logits_stride + columns, mask=live, other=0)
+            dx = narrow(_gradient(formula, loaded, x, y), slab.dtype.element_ty)
+            tl.debug_barrier()
+            tl.store(slab + rows.to(tl.int64) * slab_stride + columns, dx, mask=columns < stop)
 
 
-def slab_from_logits(
-    logits: StoredLogits,
-    listing: Listing,
-    coefficients: Coefficients,
-    divergence: DivergenceCoefficients | None,
-    beta: float,
-    softcap: float | None,
-    slab: Tensor,
-) -> None:
-    block_rows = 128 if INTERPRETED else 16  # the interpreter pays by the block
+def slab_from_logits(logits: StoredLogits, formula: Formula, slab: Tensor) -> None:
+    """Without bands, `slab` may lie over the student's logits: a block walks along its rows, and reads ahead."""
+    block_rows = 128 if INTERPRETED else 1  # the interpreter pays by the block
     launch(
-        _combine,
-        (slab.shape[0] // block_rows, ceil_div(slab.shape[1], 256)),
+        _from_stored,
+        (slab.shape[0] // block_rows, ceil_div(slab.shape[1], formula.listing.band_rows)),
         logits,
-        listing,
-        coefficients,
-        divergence,
-        Mixture(teacher=beta, student=1 - beta),
-        softcap,
+        formula,
         slab,
+        slab.shape[1],
         logits.student.stride(0),
         slab.stride(0),
-        KIND=kind_of(beta),
         BLOCK_ROWS=block_rows,
-        BLOCK_COLUMNS=256,
+        BLOCK_COLUMNS=256 if INTERPRETED else 2048,
         num_warps=8,
     )

@@ -1,11 +1,11 @@
-"""Sums the terms of a divergence over a rank's vocabulary rows, from both heads' logits for a chunk of tokens."""
+"""Sums the terms of a divergence over a rank's vocabulary rows, from both heads' stored logits."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..divergence import Mixture, compare, kind_of, kl_terms
+from ..divergence import Mixture, compare, kind_of, kl_terms, normalizers_of
 from ..launcher import launch
 from ..matmul.tiles import INTERPRETED
 from ..numerics import ABSENT
@@ -34,12 +34,7 @@ def _kl_sums(
         live = slot < count
         token = tl.load(slots.token + slot, mask=live, other=0)
         rate = tl.load(slots.rate + slot)[:, None]
-        normalizers = Normalizers(
-            student_maximum=tl.load(by_token.student_maximum + token)[:, None],
-            student_log_sum=tl.load(by_token.student_log_sum + token)[:, None],
-            teacher_maximum=tl.load(by_token.teacher_maximum + token)[:, None],
-            teacher_log_sum=tl.load(by_token.teacher_log_sum + token)[:, None],
-        )
+        normalizers = normalizers_of(by_token, token[:, None])
         student_kl = tl.zeros([BLOCK_SLOTS, BLOCK_COLUMNS], tl.float32)
         teacher_kl = tl.zeros([BLOCK_SLOTS, BLOCK_COLUMNS], tl.float32)
         for start in range(0, vocab_rows, BLOCK_COLUMNS):

@@ -23,7 +23,7 @@ class Candidates(NamedTuple):
 
     best: Any  # [tiles, slots]: each tile's greatest logit
     best_column: Any  # [tiles, slots]: where that is; enough for K = 1
-    logits: Any  # [slots, tiles × tile width] fp32, for K > 1; a call with a teacher keeps them even without top-k
+    logits: Any  # [slots, tiles × tile width] fp32, for K > 1; a mixture keeps them even without top-k
     stride: Any  # of logits
 
 
@@ -31,11 +31,11 @@ def empty_top(like: Tensor, n: int, k: int) -> Top:
     return Top(like.new_full((n, k), -torch.inf, dtype=torch.float32), like.new_zeros(n, k, dtype=torch.int32))
 
 
-def empty_candidates(plane: Tensor, k: int, logits: Tensor | None) -> Candidates:
-    """`plane` is any fp32 [tiles, slots] tensor. K > 1 needs a buffer for the `logits`."""
+def empty_candidates(like: Tensor, shape: tuple[int, int], k: int, logits: Tensor | None) -> Candidates:
+    """`like` is in fp32, and `shape` is [tiles, slots]. K > 1 needs a buffer for the `logits`."""
     return Candidates(
-        best=torch.empty_like(plane) if k else None,
-        best_column=torch.empty_like(plane, dtype=torch.int32) if k and logits is None else None,
+        best=like.new_empty(shape) if k else None,
+        best_column=like.new_empty(shape, dtype=torch.int32) if k and logits is None else None,
         logits=logits,
         stride=None if logits is None else logits.stride(0),
     )

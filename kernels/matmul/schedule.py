@@ -23,6 +23,7 @@ class Form(NamedTuple):
     tokens_along_k: bool  # or else along M
     gradient: bool = True  # whose epilogue writes all of the product to memory
     listed: bool = False  # whether the launch follows a work list
+    gathers: bool = False  # whether the hidden states are `Gathered`
     adds: bool = False  # whether the epilogue adds to its output, so that several tiles may each have a part of K
 
 
@@ -50,6 +51,8 @@ class Work(NamedTuple):
     m_tiles: Any
     n_tiles: Any
     k_steps: Any
+    teacher_steps: Any  # along the K of the teacher's product; 0 without one
+    listed: Any  # whether the tiles are those of a work list's strips
     parts: Any  # of K
     ramp: Any  # each part has this many more steps than the one before, so that its turn comes as it ends
     tiles: Any  # of all the parts
@@ -84,28 +87,40 @@ def _parts_of_k(tiles: tl.tensor, k_steps: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def plan(
-    extent: tl.tensor, live: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, FORM: Form, TILES: Tiles
+    extent: tl.tensor,
+    live: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    teacher_k: tl.tensor,
+    FORM: Form,
+    TILES: Tiles,
 ) -> Work:
     """Cuts the product down to the `live` slots, or to the strips of a work list."""
+    listed = False
     if FORM.listed:
         strips, width = read_header(extent)
-        rows, columns = strips * STRIP_ROWS, tl.minimum(width, n)
+        listed = width > 0
+        live = tl.where(listed, tl.maximum(m, k), live)
+    if FORM.tokens_along_k:
+        k = tl.minimum(k, live)
     else:
-        if FORM.tokens_along_k:
-            k = tl.minimum(k, live)
-        else:
-            m = tl.minimum(m, tl.maximum(live, 0))
-        rows, columns = m, n
+        m = tl.minimum(m, tl.maximum(live, 0))
+    rows, columns = m, n
+    if FORM.listed:
+        rows, columns = tl.where(listed, strips * STRIP_ROWS, m), tl.where(listed, tl.minimum(width, n), n)
     m_tiles, n_tiles = (rows + TILES.m - 1) // TILES.m, (columns + TILES.n - 1) // TILES.n
-    k_steps, tiles = (k + TILES.k - 1) // TILES.k, m_tiles * n_tiles
+    k_steps, teacher_steps, tiles = (
+        (k + TILES.k - 1) // TILES.k,
+        (teacher_k + TILES.k - 1) // TILES.k,
+        m_tiles * n_tiles,
+    )
     parts, ramp, ordered = 1, 0, False
-    if FORM.adds and FORM.listed:
-        ordered = m_tiles > 1  # were this a constant, Triton 3.9 would miscompile the first draw: see test_cards.py
-    elif FORM.adds:
-        parts = _parts_of_k(tiles, k_steps)
+    if FORM.adds:
+        parts = tl.where(listed, 1, _parts_of_k(tiles, k_steps))
         ramp = tl.where(tiles * parts > tl.num_programs(0), 0, tl.minimum(k_steps // (parts * parts), _TURN_STEPS))
-        ordered = parts > 1
-    return Work(m, n, k, m_tiles, n_tiles, k_steps, parts, ramp, tiles * parts, ordered, extent)
+        ordered = tl.where(listed, m_tiles > 1, parts > 1)
+    return Work(m, n, k, m_tiles, n_tiles, k_steps, teacher_steps, listed, parts, ramp, tiles * parts, ordered, extent)
 
 
 @triton.jit
@@ -115,34 +130,42 @@ def _first_step(part: tl.tensor, work: Work) -> tl.tensor:
 
 
 @triton.jit
-def locate(tile: tl.tensor, work: Work, FORM: Form, TILES: Tiles) -> Task:
-    """Tiles run down a group of rows, then across, then on to the next group, and last to the next part of K.
+def _in_strips(tile: tl.tensor, work: Work, TILES: Tiles) -> Task:
+    """Tiles run along each strip."""
+    listed_row = tile // work.n_tiles * TILES.m
+    strip, down = read_strip(work.extent, listed_row // STRIP_ROWS), listed_row % STRIP_ROWS
+    return Task(
+        row=strip.row + down,
+        column=strip.column + tile % work.n_tiles * TILES.n,
+        a_row=strip.a_row + down,
+        a_k=strip.a_k,
+        b_k=strip.b_k,
+        k_steps=(tl.minimum(strip.k, work.k) + TILES.k - 1) // TILES.k,
+        after=strip.after * (STRIP_ROWS // TILES.m) * work.n_tiles,
+    )
 
-    A work list's run along each strip.
-    """
-    if FORM.listed:
-        listed_row = tile // work.n_tiles * TILES.m
-        strip, down = read_strip(work.extent, listed_row // STRIP_ROWS), listed_row % STRIP_ROWS
-        task = Task(
-            row=strip.row + down,
-            column=strip.column + tile % work.n_tiles * TILES.n,
-            a_row=strip.a_row + down,
-            a_k=strip.a_k,
-            b_k=strip.b_k,
-            k_steps=(tl.minimum(strip.k, work.k) + TILES.k - 1) // TILES.k,
-            after=strip.after * (STRIP_ROWS // TILES.m) * work.n_tiles,
-        )
+
+@triton.jit
+def _in_groups(tile: tl.tensor, work: Work, FORM: Form, TILES: Tiles) -> Task:
+    """Tiles run down a group of rows, then across, then on to the next group, and last to the next part of K."""
+    first_step, k_steps, after = 0, work.k_steps, 0
+    if FORM.adds:
+        part = tile // (work.m_tiles * work.n_tiles)
+        first_step, after = _first_step(part, work), part * (work.m_tiles * work.n_tiles)
+        k_steps = _first_step(part + 1, work) - first_step
+        tile -= after
+    per_group = work.n_tiles * TILES.group
+    first = tile // per_group * TILES.group
+    height = tl.minimum(work.m_tiles - first, TILES.group)
+    inner = tile % per_group
+    row, k = (first + inner % height) * TILES.m, first_step * TILES.k
+    return Task(row=row, column=inner // height * TILES.n, a_row=row, a_k=k, b_k=k, k_steps=k_steps, after=after)
+
+
+@triton.jit
+def locate(tile: tl.tensor, work: Work, FORM: Form, TILES: Tiles) -> Task:
+    if FORM.listed and work.listed:  # noqa: SIM108  (the conditional expression cannot give a tuple)
+        task = _in_strips(tile, work, TILES)
     else:
-        first_step, k_steps, after = 0, work.k_steps, 0
-        if FORM.adds:
-            part = tile // (work.m_tiles * work.n_tiles)
-            first_step, after = _first_step(part, work), part * (work.m_tiles * work.n_tiles)
-            k_steps = _first_step(part + 1, work) - first_step
-            tile -= after
-        per_group = work.n_tiles * TILES.group
-        first = tile // per_group * TILES.group
-        height = tl.minimum(work.m_tiles - first, TILES.group)
-        inner = tile % per_group
-        row, k = (first + inner % height) * TILES.m, first_step * TILES.k
-        task = Task(row=row, column=inner // height * TILES.n, a_row=row, a_k=k, b_k=k, k_steps=k_steps, after=after)
+        task = _in_groups(tile, work, FORM, TILES)
     return task

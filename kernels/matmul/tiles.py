@@ -8,7 +8,7 @@ import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# These releases get the kernel of hopper.py and the quick launches of launcher.py. Gluon places barriers differently
+# These releases get the kernel of hopper/ and the quick launches of launcher.py. Gluon places barriers differently
 # in each, so add a release only once the GPU tests and racecheck have passed on it.
 IS_TESTED_RELEASE: bool = triton.__version__.startswith(("3.6.", "3.9."))
 
@@ -27,9 +27,10 @@ class Tiles(NamedTuple):
     stages: int
     tma: bool = False  # operands are tensor descriptors, not pointers
     persistent: bool = False  # one block per processor, which loops over tiles
-    warp_specialized: bool = False  # the kernel of hopper.py
+    warp_specialized: bool = False  # the kernel of hopper/, where `warps` are those of one team
     precision: str = "ieee"  # of fp32 operands
     group: int = 16  # tile rows that stay together, so that both operands are reused from L2
+    pieces: int = 1  # into which a tile is cut while an epilogue combines two products, so that it fits the registers
     shrinkage: float = 0.0  # the mean relative loss of a product, for each element of K; measured
 
 
@@ -55,7 +56,7 @@ def unsupported_reason(device: torch.device) -> str | None:
 @functools.cache
 def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
     if target.backend == "interpreter":  # descriptors for 16 bits and pointers for 32, so that both are tested
-        return Tiles(128, 256, 64, warps=4, stages=1, tma=dtype.itemsize == 2, persistent=True, group=2)
+        return Tiles(128, 256, 64, warps=4, stages=1, tma=dtype.itemsize == 2, persistent=True, group=2, pieces=2)
     if dtype == torch.float32:
         precision = "tf32" if tf32 and target.backend == "cuda" else "ieee"
         return Tiles(64, 128, 32, warps=8, stages=2, precision=precision)
@@ -63,7 +64,7 @@ def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
         return Tiles(128, 128, 64, warps=8, stages=2)
     if target.arch == 90:
         tiles = Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True, shrinkage=0.97e-9)
-        return tiles._replace(warp_specialized=IS_TESTED_RELEASE)
+        return tiles._replace(warp_specialized=True, warps=4, pieces=8) if IS_TESTED_RELEASE else tiles
     if target.arch in (100, 103):
         return Tiles(128, 256, 64, warps=8, stages=3, tma=True, persistent=True)
     return Tiles(128, 128, 64, warps=8, stages=3)  # fits the 99 KiB of consumer cards

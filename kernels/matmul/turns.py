@@ -1,6 +1,6 @@
 """How the blocks of a launch share its tiles, and take turns where several tiles add to the same output.
 
-If all blocks get a processor at once, they take the tiles in rotation, which is a few percent faster at a large K.
+If all blocks get a processor at once, they take the tiles in rotation, and at a large K they keep pace with each other.
 Otherwise each draws its next tile from a counter, so that a block which waits for a processor holds up no tile.
 
 Tiles that wait for each other are always drawn. Every earlier tile is then in the hands of a running block, so waiting
@@ -13,10 +13,11 @@ The counters lie in the launch's extent, the small tensor that says how much of 
 import triton
 import triton.language as tl
 
-EXTENT_WORDS = 6  # the first two describe the work
-_ARRIVED, _WAY, _DRAWN, _FINISHED = map(tl.constexpr, range(2, EXTENT_WORDS))
+EXTENT_WORDS = 7  # the first two describe the work
+_ARRIVED, _WAY, _DRAWN, _LOADED, _FINISHED = map(tl.constexpr, range(2, EXTENT_WORDS))
 _ROTATE, _DRAW = tl.constexpr(1), tl.constexpr(2)
 _POLLS = tl.constexpr(16)  # each takes about half a microsecond
+_PACED_STEPS = tl.constexpr(32)  # with fewer steps along K, a wave's operands stay in L2 whatever the blocks do
 
 
 @triton.jit
@@ -24,6 +25,7 @@ def _clear_dealing(extent: tl.tensor) -> None:
     tl.store(extent + _ARRIVED, 0)
     tl.store(extent + _WAY, 0)
     tl.store(extent + _DRAWN, 0)
+    tl.store(extent + _LOADED, 0)
 
 
 @triton.jit
@@ -33,19 +35,33 @@ def clear_counters(extent: tl.tensor) -> None:
 
 
 @triton.jit
-def agree_on_way(work: tl.tuple, UNEVEN: tl.constexpr) -> tl.tensor:
-    """_ROTATE or _DRAW, the same in every block; or 0 if there is a block for each tile. UNEVEN tiles are drawn."""
+def agree_on_way(work: tl.tuple, FORM: tl.tuple) -> tl.tensor:
+    """_ROTATE or _DRAW, the same in every block; or 0 if there is a block for each tile."""
     blocks = tl.num_programs(0)
     way = tl.where((work.tiles > blocks) | work.ordered, _DRAW, 0)
-    if not UNEVEN:  # noqa: SIM102  (this test is made at compile time)
-        if (work.tiles > blocks) & (work.ordered == 0):
-            arrived, polls = tl.atomic_add(work.extent + _ARRIVED, 1, sem="relaxed") + 1, 0
-            while (arrived < blocks) & (polls < _POLLS):
-                arrived, polls = tl.atomic_add(work.extent + _ARRIVED, 0, sem="relaxed"), polls + 1
-            proposal = tl.where(arrived == blocks, _ROTATE, _DRAW)
-            earlier = tl.atomic_cas(work.extent + _WAY, 0, proposal, sem="relaxed")
-            way = tl.where(earlier == 0, proposal, earlier)
+    uneven = work.listed & FORM.gradient  # each strip has a K of its own
+    if (work.tiles > blocks) & (work.ordered == 0) & (uneven == 0):
+        arrived, polls = tl.atomic_add(work.extent + _ARRIVED, 1, sem="relaxed") + 1, 0
+        while (arrived < blocks) & (polls < _POLLS):
+            arrived, polls = tl.atomic_add(work.extent + _ARRIVED, 0, sem="relaxed"), polls + 1
+        proposal = tl.where(arrived == blocks, _ROTATE, _DRAW)
+        earlier = tl.atomic_cas(work.extent + _WAY, 0, proposal, sem="relaxed")
+        way = tl.where(earlier == 0, proposal, earlier)
     return way
+
+
+@triton.jit
+def keep_pace(work: tl.tuple, way: tl.tensor, in_rotation: tl.tensor) -> None:
+    """Call it after loading a tile. Waits until all blocks have loaded theirs, unless `in_rotation` is no tile.
+
+    The tiles of a wave share their operands through L2, which holds only some of a large K. Blocks that drifted apart
+    would each read them from memory. In rotation all blocks are running, so this cannot deadlock.
+    """
+    if (way == _ROTATE) & (work.k_steps + work.teacher_steps >= _PACED_STEPS):
+        earlier_waves = tl.where(in_rotation < work.tiles, in_rotation - tl.program_id(0), 0)
+        loaded = tl.atomic_add(work.extent + _LOADED, 1, sem="relaxed") + 1
+        while loaded < earlier_waves:
+            loaded = tl.atomic_add(work.extent + _LOADED, 0, sem="relaxed")
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 It is an int32 matrix. Its first row is a header, and each later row is a *strip*: a row of tiles of the product, with
 the place of its operands and its own range of K. So one launch can serve many products of different sizes, and the
-host never has to know those sizes.
+host never has to know those sizes. A header may also ask for the whole product, as the count of live slots does.
 """
 
 from typing import Any, NamedTuple
@@ -56,6 +56,12 @@ def write_header(work_list: tl.tensor, count: tl.tensor, width: tl.tensor) -> No
     tl.store(work_list + _COUNT, count)
     tl.store(work_list + _WIDTH, width)
     clear_counters(work_list)
+
+
+@triton.jit
+def write_whole(work_list: tl.tensor, live_count: tl.tensor) -> None:
+    """In place of a header: the launch computes all of its product for this many slots, and ignores the strips."""
+    write_header(work_list, live_count, 0)
 
 
 @triton.jit

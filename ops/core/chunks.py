@@ -1,15 +1,16 @@
 """Cuts the tokens into chunks for the passes that keep a chunk's logits. The chunks are the same on every rank."""
 
 from ...kernels.constants import SLOT_MULTIPLE, ceil_div, round_up, runs
+from .divergence import FORWARD_KL, REVERSE_KL
 from .types import Inputs, Options
 
 KEPT_BYTES = 1200 * 2**20  # of a chunk in the one-pass loss
-TEACHER_BYTES = 600 * 2**20  # of both heads' logits for a chunk, in the forward pass of `linear_logprobs`
+TEACHER_BYTES = 600 * 2**20  # of what both heads leave for a chunk, in the forward pass of `linear_logprobs`
 
 
-def _equal_chunks(inputs: Inputs, options: Options, budget: int, bytes_per_logit: int) -> list[slice]:
+def _equal_chunks(inputs: Inputs, options: Options, budget: int, bytes_per_logit: float) -> list[slice]:
     n, rows = inputs.token_count, min(inputs.shard_rows, options.vocab_size)
-    most = max(1, budget // (rows * bytes_per_logit * SLOT_MULTIPLE)) * SLOT_MULTIPLE
+    most = max(1, int(budget / (rows * bytes_per_logit * SLOT_MULTIPLE))) * SLOT_MULTIPLE
     return runs(n, round_up(ceil_div(n, ceil_div(n, most)), SLOT_MULTIPLE))
 
 
@@ -21,14 +22,28 @@ def cast_weights(inputs: Inputs, options: Options) -> Inputs:
     return inputs._replace(weight=inputs.weight.to(options.dtype), teacher_weight=teacher_weight)
 
 
+def compares_in_tiles(options: Options, keep: bool) -> bool:
+    """Whether one matmul serves both heads and sums their divergence. Otherwise each stores its logits in fp32."""
+    # Only a KL has a chain rule. Top-k stores the logits anyway. And a softcap's slope needs the student's logits
+    # far below their maximum too, where the teacher may have gradient, and where the kept exponents are coarse.
+    return (
+        options.fused
+        and options.beta in (FORWARD_KL, REVERSE_KL)
+        and options.dtype == options.teacher_dtype
+        and options.top_k <= 1
+        and not (keep and options.softcap is not None)
+    )
+
+
 def one_pass_chunks(inputs: Inputs, options: Options) -> list[slice]:
-    slab = options.dtype.itemsize if options.fused else 4
-    # With a teacher, both heads' logits are kept in fp32, and the fused slab does not take their place.
-    return _equal_chunks(inputs, options, KEPT_BYTES, slab if options.beta is None else 8 + slab * options.fused)
+    heads = 1 if options.beta is None else 2
+    is_narrow = options.fused if options.beta is None else compares_in_tiles(options, keep=True)
+    return _equal_chunks(inputs, options, KEPT_BYTES, heads * (options.dtype.itemsize if is_narrow else 4))
 
 
 def forward_chunks(inputs: Inputs, options: Options, kept: bool = False) -> list[slice]:
     """The chunks of a forward pass. There is just one without a teacher, or if its logits are `kept` as a whole."""
     if options.beta is None or kept:
         return [slice(0, inputs.token_count)]
-    return _equal_chunks(inputs, options, TEACHER_BYTES, 8)
+    # Tiles leave up to ten fp32 sums for every 128 logits.
+    return _equal_chunks(inputs, options, TEACHER_BYTES, 10 * 4 / 128 if compares_in_tiles(options, keep=False) else 8)

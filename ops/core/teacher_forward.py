@@ -5,6 +5,8 @@ enough to put the ranks together. A mixture has no such rule: it needs the true 
 that takes a second pass and a second all-gather.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,10 +18,10 @@ from .collectives import gather_ranks
 from .divergence import FORWARD_KL, REVERSE_KL, compare, divergence_of, kl_terms
 from .merge import merge_ranks
 from .shard_stats import join_chunks, sum_in_fixed_order
-from .types import Inputs, KeptPair, Options, Outputs, ShardStats, teacher_call
+from .types import Inputs, Options, Outputs, ShardStats, teacher_call
 
 
-def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outputs, KeptPair | None]:
+def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outputs, Any]:
     assert options.beta is not None
     inputs, chunks = cast_weights(inputs, options), forward_chunks(inputs, options, keep)
     # A rank that is alone has nothing to gather, and sums early only to be rid of each chunk's logits.
@@ -29,7 +31,7 @@ def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outpu
     for tokens in chunks:
         kept = None  # frees the logits before the next chunk's are made
         chunk = inputs.chunk(tokens)
-        student, teacher, kept = _both_heads(chunk, options)
+        student, teacher, kept = get_backend(options).both_heads(chunk, options, keep)
         students.append(student)
         teachers.append(teacher)
         if one_gather:
@@ -61,13 +63,6 @@ def teacher_forward(inputs: Inputs, options: Options, keep: bool) -> tuple[Outpu
     return outputs, kept if keep else None
 
 
-def _both_heads(chunk: Inputs, options: Options) -> tuple[ShardStats, ShardStats, KeptPair]:
-    backend = get_backend(options)
-    student, student_logits = backend.shard_stats(chunk, options, keep=True)
-    teacher, teacher_logits = backend.shard_stats(*teacher_call(chunk, options), keep=True)
-    return student, teacher, KeptPair(student_logits, teacher_logits)
-
-
 def _alone(own: ShardStats, chunk: Inputs, options: Options) -> Tensor:
     """The stacked TokenStats of a head, as if this rank's rows were the whole vocabulary."""
     sums = own.sums
@@ -82,7 +77,7 @@ def _normalizers(student_stats: Tensor, teacher_stats: Tensor) -> Normalizers:
     return Normalizers(student.maximum, student.log_sum, teacher.maximum, teacher.log_sum)
 
 
-def _kl_sums(kept: KeptPair, normalizers: Normalizers, chunk: Inputs, options: Options) -> KLs:
+def _kl_sums(kept: Any, normalizers: Normalizers, chunk: Inputs, options: Options) -> KLs:
     if not options.real_rows:
         return KLs(*chunk.inv_temperature.new_zeros(len(KLs._fields), chunk.token_count))
     return get_backend(options).kl_sums(kept, normalizers, chunk, options)
@@ -113,15 +108,14 @@ def _chain_rule(rank_local: Tensor, whole: Normalizers, inputs: Inputs, options:
     return torch.stack([total(pair.p, within.student, between.student), total(pair.q, within.teacher, between.teacher)])
 
 
-def _second_pass(
-    chunks: list[slice], kept: KeptPair | None, whole: Normalizers, inputs: Inputs, options: Options
-) -> Tensor:
+def _second_pass(chunks: list[slice], kept: Any, whole: Normalizers, inputs: Inputs, options: Options) -> Tensor:
     """The stacked KLs, from the true probabilities. The logits are made again, unless a single chunk's were `kept`."""
     sums = []
     for tokens in chunks:
         chunk = inputs.chunk(tokens)
         if kept is None:
-            _, _, kept = _both_heads(chunk._replace(ids=None), options._replace(top_k=0, skip_mass=0.0))
+            only_sums = chunk._replace(ids=None), options._replace(top_k=0, skip_mass=0.0)
+            _, _, kept = get_backend(options).both_heads(*only_sums, keep=False)
         sums.append(torch.stack(_kl_sums(kept, Normalizers(*(x[tokens] for x in whole)), chunk, options)))
         kept = None  # frees the logits before the next chunk's are made
     if options.group is None:

@@ -216,10 +216,13 @@ class Backend(Protocol):
     def shard_stats(self, inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, Any]:
         """This rank's statistics and, if `keep`, its logits in a form that spares `slabs` its matmul."""
 
+    def both_heads(self, inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, ShardStats, Any]:
+        """The student's statistics, the teacher's, and what `kl_sums` needs. If `keep`, that serves `slabs` too."""
+
     def token_stats(self, rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:
         """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
 
-    def kl_sums(self, kept: KeptPair, normalizers: Normalizers, inputs: Inputs, options: Options) -> KLs:
+    def kl_sums(self, kept: Any, normalizers: Normalizers, inputs: Inputs, options: Options) -> KLs:
         """The sums of the divergence's terms over this rank's rows."""
 
     def logit_grad(self, upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options) -> LogitGrad:

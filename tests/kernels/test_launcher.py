@@ -34,6 +34,7 @@ def test_equal_keys_mean_the_same_kernel():
     numbers = [None, 0, 1, 2, 16, 17, -1, -16, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, 0.0, 1.0, 2.5]
     tensors = [x, x[0, 1:], x[0, 4:], x.half(), x.bfloat16(), x.int(), x.bool(), torch.nn.Parameter(x)]
     descriptors = [TensorDescriptor.from_tensor(y, block) for y in (x, x.half()) for block in ([16, 32], [32, 16])]
+    numbers += [triton.language.constexpr(x) for x in (0, 1, 2)]
     pairs = [Pair(*pair) for pair in itertools.product([None, 1, 16, x, Pair(None, 1), Pair(x, 2.0)], repeat=2)]
     arguments = numbers + tensors + descriptors + pairs
     equal = [(a, b) for a, b in itertools.combinations(arguments, 2) if key_of(a) == key_of(b)]

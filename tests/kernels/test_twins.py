@@ -60,4 +60,4 @@ def test_any_number_of_processors(monkeypatch, processors, v):
     extents, live_slots = [], backward._live_slots
     monkeypatch.setattr(backward, "_live_slots", lambda *x: (extents.append(live_slots(*x)), extents[-1])[1])
     check(*make((9,), v=v, dtype=torch.bfloat16), "fused")
-    assert extents[0].live_count.tolist() == [9, 1, 0, 0, 0, 0]
+    assert extents[0].live_count.tolist() == [9, 1, 0, 0, 0, 0, 0]

@@ -44,7 +44,7 @@ LOSSES = {
 @pytest.fixture(params=["one slab", "several slabs"])
 def slab_size(request, monkeypatch):
     if request.param != "one slab":
-        monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 600_000)
+        monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 250_000)
         monkeypatch.setattr("logitless.ops.backends.unfused.blocks.BLOCK_ROWS", 700)
         monkeypatch.setattr("logitless.ops.backends.unfused.blocks.BLOCK_TOKENS", 16)
 
@@ -180,14 +180,14 @@ def test_a_flat_distribution_gives_the_exact_bits(backend, skip_mass, spread):
     assert_same_bits(got, want)
 
 
-def test_a_full_arena_makes_bands_whole(monkeypatch):
-    """Each cold band pads its few tokens to 128 rows, and the arena has room for fewer than all."""
-    logits, labels = peaked_logits(N, V)
-    wide = from_logit_rows(logits, h=524)
-    roomy = share_of_work(*wide, labels, skip_mass=0.01, backend="fused")
-    monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 1_500_000)
-    assert roomy < share_of_work(*wide, labels, skip_mass=0.01, backend="fused") < 1
-    assert assert_bounded(logits, labels, log_probs, 0.01, "fused", h=524).any()
+@pytest.mark.parametrize("h", [24, 80])
+def test_a_slab_of_whole_bands_beside_one_that_skips(monkeypatch, h):
+    """The first half of the vocabulary is warm for every token. Hidden states of 24 are padded for the gather."""
+    monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 300_000)
+    logits, labels = peaked_logits(N, 8 * BAND)
+    logits[:, : 4 * BAND] = rand(N, 4 * BAND)
+    skipped = assert_bounded(logits, labels, log_probs, 0.01, "fused", h=h, mask=torch.arange(N, device=DEVICE) != 3)
+    assert not skipped[:, : 4 * BAND].any() and skipped[:, 4 * BAND :].float().mean() > 0.5
 
 
 def test_too_many_tokens_for_one_band_are_exact(small_budgets):

@@ -25,6 +25,10 @@ from logitless.kernels.matmul import launch, tiles
 from logitless.ops.backends.fused import backward, forward, head
 
 INSTRUCTIONS = ["wgmma", "tcgen05.mma", "mma.sync", "v_mfma", "cp.async.bulk.tensor", "cp.async.cg"]
+KERNELS = {
+    "hopper": {"warp_specialized": True, "warps": 4, "pieces": 8},
+    "portable": {"warp_specialized": False, "warps": 8, "pieces": 1},
+}
 
 
 def calls(n=200):
@@ -121,6 +125,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     backend, arch = sys.argv[1].split(":")
-    changes = {"warp_specialized": sys.argv[2] == "hopper"} if sys.argv[2:] else {}
+    changes = KERNELS[sys.argv[2]] if sys.argv[2:] else {}
     kernels = compile_all(backend, int(arch) if arch.isdigit() else arch, calls, **changes)
     print(json.dumps([describe(kernel) for kernel in kernels]))

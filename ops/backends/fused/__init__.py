@@ -1,11 +1,11 @@
 """The Triton backend: lays the op's tensors out for the kernels.
 
-`backward` sizes the slabs and fills them, in the `layouts` of the exact and the sparse backward. `values` multiplies
-them out.
+`backward` sizes the slabs and fills them, in the `layouts` of the exact and the sparse backward. `kept` makes a slab
+from logits that forward has kept. `values` multiplies them out.
 """
 
 from .backward import band_tokens, slabs
-from .forward import kl_sums, shard_stats, token_stats
+from .forward import both_heads, kl_sums, shard_stats, token_stats
 from .logit_grad import logit_grad
 
-__all__ = ["band_tokens", "kl_sums", "logit_grad", "shard_stats", "slabs", "token_stats"]
+__all__ = ["band_tokens", "both_heads", "kl_sums", "logit_grad", "shard_stats", "slabs", "token_stats"]

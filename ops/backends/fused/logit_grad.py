@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ....kernels.backward.coefficients import Coefficients
-from ....kernels.backward.teacher_slab import DivergenceCoefficients
+from ....kernels.backward.coefficients import Coefficients, DivergenceCoefficients
 from ....kernels.backward.token_terms import Saved, Upstream, token_terms
+from ....kernels.divergence import Mixture, kind_of
 from ....kernels.operands import aligned
 from ....kernels.statistics import KLs, TokenStats
 from ...core import logit_grad as in_pytorch
@@ -47,22 +47,29 @@ def logit_grad(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Optio
     )
 
 
-def coefficients_of(grad: LogitGrad, inputs: Inputs) -> tuple[Coefficients, DivergenceCoefficients | None]:
+def coefficients_of(
+    grad: LogitGrad, inputs: Inputs, options: Options
+) -> tuple[Coefficients, DivergenceCoefficients | None]:
     vectors = inputs.inv_temperature, grad.stats.maximum, grad.a, grad.b, grad.c
     coefficients = Coefficients(*(None if x is None else aligned(x) for x in vectors))
-    if grad.divergence is None:
+    if grad.divergence is None or options.beta is None:
         return coefficients, None
+    teacher = grad.divergence.teacher
     return coefficients, DivergenceCoefficients(
         weight=aligned(grad.divergence.weight),
         student_kl=aligned(grad.divergence.kls.student),
         student_log_sum=aligned(grad.stats.log_sum),
-        teacher_maximum=aligned(grad.divergence.teacher.maximum),
-        teacher_log_sum=aligned(grad.divergence.teacher.log_sum),
+        teacher_maximum=aligned(teacher.maximum),
+        teacher_log_sum=aligned(teacher.log_sum),
+        mixture=Mixture(teacher=options.beta, student=1 - options.beta),
+        KIND=kind_of(options.beta),
     )
 
 
-def fit_fp16(grad: LogitGrad) -> tuple[LogitGrad, Tensor]:
-    """Scales the gradient by a power of two to just under fp16's largest number, and returns the inverse."""
+def fit_fp16(grad: LogitGrad, options: Options) -> tuple[LogitGrad, Tensor | None]:
+    """For an fp16 slab: scales the gradient by a power of two to just under its limit, and returns the inverse."""
+    if options.dtype != torch.float16:
+        return grad, None
     assert grad.a is not None
     pins = torch.where(grad.pin_ids >= 0, grad.pin_values, 0).abs().amax(1)
     # Off the label, exp(d) ≤ (1 − p) / p and exp(d)·|d| ≤ ent·Z. The floors keep the scaled a and b finite.

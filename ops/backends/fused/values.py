@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.backward import products
+from ....kernels.matmul.gather import Gathered, gathered
 from ....kernels.matmul.launch import would_split
 from ....kernels.matmul.tiles import Tiles
 from ....kernels.operands import as_operand
@@ -48,14 +49,17 @@ class StoredValues(NamedTuple):
 
     def weight_grad(self, destination: Destination) -> None:
         values, output = _realigned(self.values), _output(destination, unscale=self.unscale)
-        hidden = PackedHidden(*map(_realigned, self.placement.hidden[0]))
+        hidden = self.placement.hidden[0]
+        if isinstance(hidden, PackedHidden):
+            hidden = PackedHidden(*map(_realigned, hidden))
         with on_device_of(values):
             extent = self.placement.weight_grad
             products.weight_grad(values, hidden, extent, output, self.tiles, destination.share_device)
 
     def bias_grad(self) -> Tensor:
-        ones = self.values.new_ones(self.placement.hidden[0].packed.shape[0], 16)
-        return _bias_grad(self._replace(placement=self.placement._replace(hidden=[PackedHidden(ones)])), ones)
+        hidden, ones = self.placement.hidden[0], self.values.new_ones(self.values.shape[0], 16)
+        hidden = gathered(ones, hidden.token) if isinstance(hidden, Gathered) else PackedHidden(ones)
+        return _bias_grad(self._replace(placement=self.placement._replace(hidden=[hidden])), ones)
 
 
 class PinnedValues(NamedTuple):

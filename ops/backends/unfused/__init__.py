@@ -2,6 +2,6 @@
 
 from ...core.logit_grad import logit_grad
 from .backward import band_tokens, slabs
-from .forward import kl_sums, shard_stats, token_stats
+from .forward import both_heads, kl_sums, shard_stats, token_stats
 
-__all__ = ["band_tokens", "kl_sums", "logit_grad", "shard_stats", "slabs", "token_stats"]
+__all__ = ["band_tokens", "both_heads", "kl_sums", "logit_grad", "shard_stats", "slabs", "token_stats"]

@@ -9,7 +9,7 @@ from ...checks import BAD_LABEL, check_on_device
 from ...core.bands import band_rows_of
 from ...core.divergence import kl_terms
 from ...core.shard_stats import merge_top, restore_infinity, sums_of_nothing
-from ...core.types import Inputs, KeptPair, Options, ShardStats
+from ...core.types import Inputs, KeptPair, Options, ShardStats, teacher_call
 from . import blocks
 
 
@@ -111,6 +111,12 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
         band_mass=band_mass if band_count else None,
     )
     return stats, kept
+
+
+def both_heads(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats, ShardStats, KeptPair]:
+    student, student_logits = shard_stats(inputs, options, keep=True)
+    teacher, teacher_logits = shard_stats(*teacher_call(inputs, options), keep=True)
+    return student, teacher, KeptPair(student_logits, teacher_logits)
 
 
 def token_stats(rank_sums: Tensor, inputs: Inputs, options: Options) -> Tensor:

@@ -1,0 +1,161 @@
+"""Turns what forward kept of the logits into the slab, in place.
+
+Tokens without gradient drop out, and the others then move up to earlier slots. That is safe where a block owns a strip
+of columns and walks down it, since it only overwrites what it has read.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..constants import SLOT_MULTIPLE, ceil_div
+from ..divergence import FORWARD_KL, Pair, compare
+from ..forward.pair_scan import KeptGaps
+from ..forward.scan import KeptExponents
+from ..launcher import launch
+from ..matmul.tiles import INTERPRETED, Tiles
+from ..numerics import LN_2, narrow
+from ..packing import Slots, of_token
+from ..transform import softcap_slope
+from .coefficients import (
+    Coefficients,
+    DivergenceCoefficients,
+    apply_coefficients,
+    divergence_part,
+    load_coefficients,
+    load_divergence,
+)
+
+_SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
+
+
+@triton.jit
+def _close_up(
+    matrix: tl.tensor, earlier: Slots, slots: Slots, stride: int, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> None:
+    count = tl.load(slots.live_count)
+    if count < tl.load(earlier.live_count):
+        columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
+        for start in range(0, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE, BLOCK_ROWS):
+            slot = start + tl.arange(0, BLOCK_ROWS)[:, None]
+            source = tl.load(earlier.slot + tl.load(slots.token + slot), mask=slot < count, other=0)
+            inside = (slot < count) & (columns < stride)
+            x = tl.load(matrix + source.to(tl.int64) * stride + columns, mask=inside, other=0)
+            tl.debug_barrier()
+            tl.store(matrix + slot.to(tl.int64) * stride + columns, x, mask=columns < stride)
+
+
+def close_up(matrix: Tensor, earlier: Slots, slots: Slots) -> None:
+    """If some tokens have dropped out, moves the others' rows from their `earlier` slots to their new ones."""
+    grid = (ceil_div(matrix.shape[1], 128),)
+    launch(_close_up, grid, matrix, earlier, slots, matrix.stride(0), BLOCK_ROWS=128, BLOCK_COLUMNS=128, num_warps=8)
+
+
+@triton.jit
+def _spread(
+    by_piece: tl.tensor,
+    slot: tl.tensor,
+    live: tl.tensor,
+    first_column: tl.tensor,
+    stride: tl.tensor,
+    PIECE_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """From [pieces, slots], the value of each column's piece."""
+    piece = (first_column + tl.arange(0, COLUMNS)[None, :]) // PIECE_WIDTH
+    x = tl.zeros([slot.shape[0], COLUMNS], tl.float32)
+    for start in tl.static_range(0, COLUMNS, PIECE_WIDTH):
+        here = (first_column + start) // PIECE_WIDTH
+        x = tl.where(piece == here, tl.load(by_piece + here * stride + slot, mask=live, other=0), x)
+    return x
+
+
+@triton.jit
+def _from_exponents(
+    kept: KeptExponents,
+    gaps: KeptGaps,
+    slots: Slots,
+    coefficients: Coefficients,
+    divergence: DivergenceCoefficients,
+    softcap: tl.tensor,
+    slab: tl.tensor,
+    stride: int,
+    m_stride: int,
+    TILE_WIDTH: tl.constexpr,
+    PIECE_WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> None:
+    first, count = tl.program_id(0) * BLOCK_COLUMNS, tl.load(slots.live_count)
+    columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
+    # If no token has dropped out, no row moves, and the blocks of a strip share its rows. Otherwise the first has all.
+    moves = count != tl.load(kept.slots.live_count)
+    step = tl.where(moves, 1, tl.num_programs(1))
+    stop = tl.where(tl.program_id(1) < step, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE, 0)
+    for start in range(tl.program_id(1) * BLOCK_ROWS, stop, step * BLOCK_ROWS):
+        slot = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        token, live = tl.load(slots.token + slot), slot < count
+        source = slot.to(tl.int64)
+        if moves:
+            source = of_token(kept.slots.slot, token).to(tl.int64)
+        inside, at_tile = live & (columns < stride), first // TILE_WIDTH * m_stride + source
+        below = tl.load(kept.exponents + source * stride + columns, mask=inside, other=0).to(tl.float32)
+        if gaps is not None:
+            gap = tl.load(gaps.gaps + source * gaps.stride + columns, mask=inside, other=0).to(tl.float32)
+            if gaps.KIND == FORWARD_KL:
+                below, teacher_below = below + tl.minimum(gap, 0), below - tl.maximum(gap, 0)
+
+        per_token, m = load_coefficients(coefficients, token), tl.load(kept.m + at_tile, mask=live, other=0)
+        rate, maximum = per_token.rate, per_token.maximum
+        exponent = below + (m - maximum) * rate
+        dx = apply_coefficients(coefficients, per_token, exponent)
+        if divergence is not None:
+            teacher_m = tl.load(gaps.teacher_m + at_tile, mask=live, other=0)
+            loaded = load_divergence(divergence, per_token, token)
+            maxima = compare(m, teacher_m, rate, loaded.normalizers)
+            p = maxima.p * tl.exp2(below)
+            if divergence.KIND == FORWARD_KL:
+                pair = Pair(p, maxima.q * tl.exp2(teacher_below), gap * LN_2 + maxima.r)
+            else:
+                center = _spread(gaps.centers, source, live, first, m_stride, PIECE_WIDTH, BLOCK_COLUMNS)
+                pair = Pair(p, p, tl.where(p == 0, 0, gap + (center + maxima.r)))  # this gradient does not use q
+            dx += divergence_part(divergence, loaded, pair)
+        if softcap is not None:
+            dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
+        dx = narrow(dx, slab.dtype.element_ty)
+        tl.debug_barrier()
+        tl.store(slab + slot.to(tl.int64) * stride + columns, dx, mask=columns < stride)
+
+
+def slab_from_exponents(
+    kept: KeptExponents,
+    gaps: KeptGaps | None,
+    slots: Slots,
+    coefficients: Coefficients,
+    divergence: DivergenceCoefficients | None,
+    softcap: Any,
+    tiles: Tiles,
+    slab: Tensor,
+) -> None:
+    """`slab` is `kept.exponents` viewed in the operands' dtype."""
+    block_rows, block_columns = 128 if INTERPRETED else 16, tiles.n // 2  # the interpreter pays by the block
+    launch(
+        _from_exponents,
+        (ceil_div(slab.shape[1], block_columns), min(slab.shape[0] // block_rows, 32)),
+        kept,
+        gaps,
+        slots,
+        coefficients,
+        divergence,
+        softcap,
+        slab,
+        slab.stride(0),
+        kept.m.stride(0),
+        TILE_WIDTH=tiles.n,
+        PIECE_WIDTH=tiles.n // tiles.pieces,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+        num_warps=4,
+    )

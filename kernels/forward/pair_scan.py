@@ -1,0 +1,166 @@
+"""The forward pass of a student and its teacher in one matmul, which compares their logits while they are in registers.
+
+A KL obeys a chain rule. So each tile sums its terms relative to its own two maxima, and `tile_kls` corrects for those
+once the normalizers are known.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..constants import COLUMN_MULTIPLE, round_up
+from ..divergence import REVERSE_KL, kind_of, kl_term
+from ..matmul.launch import Epilogue, matmul
+from ..matmul.schedule import LOGITS, Tile
+from ..matmul.tiles import Tiles
+from ..numerics import ABSENT, LN_2, LOG2_E, clamp, narrow
+from ..operands import empty_operand
+from ..packing import Slots, pack
+from ..statistics import PartialSums
+from ..transform import Transform
+from .reduction import Arguments, PerToken, Reduced, Reduction, Wanted, load_tokens, reduce_tile
+from .scan import KeptExponents, exponent_dtype
+
+_GREATEST_GAP = tl.constexpr(60000.0)  # fits fp16, and the lesser probability is 0 long before
+
+
+class KeptGaps(NamedTuple):
+    """With `KeptExponents`, this gives both heads' logits. It holds the gap itself, since that may be tiny.
+
+    For the reverse KL, a gap is r less its center: the student's mean of r over that piece of the tile. Near that mean
+    the gradient cancels. For the forward KL, a gap is the student's exponent less the teacher's, and the kept exponent
+    is the greater of the two. So each head is precise near its own maximum.
+    """
+
+    gaps: Any  # [slots, V], with room for whole tiles
+    centers: Any  # [pieces of all tiles, slots]; only the reverse KL writes them
+    teacher_m: Any  # [tiles, slots]
+    stride: Any  # of gaps
+    KIND: Any
+
+
+class ComparedTiles(NamedTuple):
+    student: PartialSums  # [tiles, slots], as `Reduction` has them
+    teacher: PartialSums
+    terms: Tensor  # [tiles, slots]: the sum of `kl_term` over the two heads' u
+    slots: Slots
+    exponents: KeptExponents | None
+    gaps: KeptGaps | None
+
+
+class _Arguments(NamedTuple):
+    student: Arguments
+    teacher: Arguments
+    terms: Any
+    kept: KeptGaps | None
+    KIND: Any
+    MAY_BAN: Any
+    TILE_WIDTH: Any
+
+
+class _State(NamedTuple):
+    inv_temperature: Any
+    at: Any  # the tile's place in `terms`
+    total: Any  # of the terms so far
+
+
+@triton.jit
+def _load_tokens(args: _Arguments, tile: Tile) -> PerToken:
+    return load_tokens(args.student, tile)
+
+
+@triton.jit
+def _below_maximum(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
+    _, below, _ = reduce_tile(args, per_token, x, tile)
+    return below
+
+
+@triton.jit
+def _start_tile(args: _Arguments, first: Tile) -> _State:
+    inv_temperature = tl.load(args.student.rate + first.rows) * LN_2
+    at = first.first_column // args.TILE_WIDTH * args.student.stride + first.rows
+    return _State(inv_temperature, at, inv_temperature * 0)
+
+
+@triton.jit
+def _compare(args: _Arguments, state: _State, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
+    """x and y are the student's and the teacher's logits, each less its tile's maximum."""
+    inv_temperature = state.inv_temperature[:, None]
+    # With the rate of `reduce_tile` itself, the compiler would keep that function's u, for which there is no room.
+    rate = inv_temperature * LOG2_E
+    exponent, p, q = x * rate, tl.exp2(x * rate), tl.exp2(y * rate)
+    r = clamp((x - y) * inv_temperature, -ABSENT)
+    if args.KIND == REVERSE_KL:
+        terms, own, other = kl_term(p, q, r), x, y
+    else:
+        terms, own, other = kl_term(q, p, -r), y, x
+    if args.MAY_BAN:
+        terms += tl.where((other < ABSENT / 2) & (own > ABSENT / 2), float("inf"), 0)
+    total = state.total + tl.sum(terms, 1)
+
+    if args.kept is not None:
+        if args.KIND == REVERSE_KL:
+            mass = tl.sum(p, 1)
+            center = tl.where(mass > 0, tl.sum(p * r, 1) / mass, 0)
+            gaps = r - center[:, None]
+            tl.store(args.kept.centers + piece.first_column // x.shape[1] * args.student.stride + piece.rows, center)
+        else:
+            exponent, gaps = tl.maximum(x, y) * rate, clamp((x - y) * rate, _GREATEST_GAP)
+        out = args.kept.gaps + piece.rows.to(tl.int64)[:, None] * args.kept.stride + piece.columns[None, :]
+        tl.store(out, narrow(gaps, out.dtype.element_ty))
+    tl.store(args.terms + state.at, total)
+    return exponent, _State(state.inv_temperature, state.at, total)
+
+
+def scan_pair(
+    hiddens: tuple[Tensor, Tensor],
+    weights: tuple[Tensor, Tensor],
+    transforms: tuple[Transform, Transform],
+    tiles: Tiles,
+    slots: Slots,
+    wanted: Wanted,
+    beta: float,
+    keep: bool,
+) -> tuple[Reduced, Reduced, ComparedTiles]:
+    """Each pair is the student's, then the teacher's. `beta` is that of a KL, and `wanted.top_k` at most 1."""
+    hidden, slot_count, vocab_rows = hiddens[0], slots.token.shape[0], weights[0].shape[0]
+    student, teacher = (
+        Reduction(hidden.shape[0], vocab_rows, slots, transform, tiles, fields, slot_count)
+        for transform, fields in zip(transforms, (wanted, Wanted(band_rows=wanted.band_rows)), strict=True)
+    )
+    m, kind = student.tile_sums.m, kind_of(beta)
+    terms, exponents, gaps = m.new_empty(m.shape), None, None
+    if keep:
+        dtype, stride = exponent_dtype(hidden.dtype), round_up(vocab_rows, COLUMN_MULTIPLE)
+        exponents = KeptExponents(empty_operand(hidden, slot_count, vocab_rows, dtype), m, slots)
+        gaps = KeptGaps(
+            # The reverse KL's gradient grows with the gap, which so needs the range of the slab.
+            gaps=hidden.new_empty(slot_count, stride, dtype=hidden.dtype if kind == REVERSE_KL else dtype),
+            centers=m.new_empty(tiles.pieces * m.shape[0] if kind == REVERSE_KL else 1, slot_count),
+            teacher_m=teacher.tile_sums.m,
+            stride=stride,
+            KIND=kind,
+        )
+
+    chunk = slice(0, slot_count)
+    may_ban = tl.constexpr(any(x.bias is not None or x.round_like is not None for x in transforms))
+    args = _Arguments(
+        student.arguments(chunk), teacher.arguments(chunk), terms, gaps, kind, may_ban, tl.constexpr(tiles.n)
+    )
+    packed, teacher_packed = (pack(x, slots, may_skip=False) for x in hiddens)
+    matmul(
+        LOGITS,
+        packed,
+        weights[0],
+        slots,
+        Epilogue(_load_tokens, _below_maximum, args, _start_tile, _compare),
+        tiles,
+        out=None if exponents is None else exponents.exponents,
+        teacher=(teacher_packed, weights[1]),
+    )
+    student.finish(chunk)
+    teacher.finish(chunk)
+    compared = ComparedTiles(student.tile_sums, teacher.tile_sums, terms, slots, exponents, gaps)
+    return student.result, teacher.result, compared
