@@ -103,7 +103,7 @@ def _from_exponents(
         inside, at_tile = live & (columns < stride), first // TILE_WIDTH * m_stride + source
         below = tl.load(kept.exponents + source * stride + columns, mask=inside, other=0).to(tl.float32)
         if gaps is not None:
-            gap = tl.load(gaps.gaps + source * gaps.stride + columns, mask=inside, other=0).to(tl.float32)
+            gap = tl.load(gaps.gaps + source * stride + columns, mask=inside, other=0).to(tl.float32)
             if gaps.KIND == FORWARD_KL:
                 below, teacher_below = below + tl.minimum(gap, 0), below - tl.maximum(gap, 0)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..constants import ceil_div
 from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, Hidden, matmul
-from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile
+from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile, pointers_to
 from ..matmul.tiles import Tiles
 from ..numerics import narrow
 from ..operands import is_operand
@@ -33,21 +33,22 @@ class Output(NamedTuple):
 
 
 @triton.jit
-def _emit(output: Output, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, real_rows: tl.tensor) -> tl.tensor:
-    at = rows.to(tl.int64)[:, None] * output.width + columns[None, :]
-    inside = real_rows[:, None] & (columns[None, :] < output.width)
+def _emit(output: Output, rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+    """`rows` are the output's, or -1."""
+    tile, width = Tile(rows, tile.columns, tile.first_column, tile.m, tile.n), output.width
+    inside = (rows >= 0)[:, None] & (tile.columns < width)[None, :]
     if output.unscale is not None:
         x *= tl.load(output.unscale)
     if output.row_factor is not None:
-        x *= tl.load(output.row_factor + rows, mask=real_rows, other=0)[:, None]
+        x *= tl.load(output.row_factor + rows, mask=rows >= 0, other=0)[:, None]
     if output.base is not None:
-        x += tl.load(output.base + at, mask=inside)
+        x += tl.load(pointers_to(output.base, width, tile), mask=inside)
     if output.scale is not None:
         x *= tl.load(output.scale)
     if output.add_to is not None:
-        tl.atomic_add(output.add_to + at, x, mask=inside, sem="relaxed")
+        tl.atomic_add(pointers_to(output.add_to, width, tile), x, mask=inside, sem="relaxed")
     elif output.write_to is not None:
-        tl.store(output.write_to + at, narrow(x, output.write_to.dtype.element_ty), mask=inside)
+        tl.store(pointers_to(output.write_to, width, tile), narrow(x, output.write_to.dtype.element_ty), mask=inside)
     return x
 
 
@@ -56,25 +57,20 @@ def _output_rows(output: Output, tile: Tile) -> tl.tensor:
     return tl.where(tile.rows < tile.m, tile.rows, -1) if output.token is None else tl.load(output.token + tile.rows)
 
 
-@triton.jit
-def _emit_tile(output: Output, rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
-    return _emit(output, x, rows, tile.columns, rows >= 0)
-
-
 _ADDED_HIDDEN_GRAD = HIDDEN_GRAD._replace(adds=True)
 
 
 def hidden_grad(slab: Tensor, weight: Tensor, extent: Extent, output: Output, tiles: Tiles) -> None:
     """`output.token` says whose each row of the product is. It takes no `base`: each part of K would add it."""
     form = HIDDEN_GRAD if output.add_to is None else _ADDED_HIDDEN_GRAD
-    matmul(form, slab, weight, extent, Epilogue(_output_rows, _emit_tile, output), tiles)
+    matmul(form, slab, weight, extent, Epilogue(_output_rows, _emit, output), tiles)
 
 
 def weight_grad(slab: Tensor, hidden: Hidden, extent: Extent, output: Output, tiles: Tiles, share_device: bool) -> None:
     out = None
     if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_operand(output.write_to):
         out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background
-    matmul(WEIGHT_GRAD, slab, hidden, extent, Epilogue(_output_rows, _emit_tile, output), tiles, out, share_device)
+    matmul(WEIGHT_GRAD, slab, hidden, extent, Epilogue(_output_rows, _emit, output), tiles, out, share_device)
 
 
 @triton.jit
@@ -89,7 +85,8 @@ def _sparse_product(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    first_column = tl.program_id(1) * BLOCK_COLUMNS
+    columns = first_column + tl.arange(0, BLOCK_COLUMNS)
     stop = tl.load(starts + row + 1)
     acc = tl.zeros([BLOCK_TERMS, BLOCK_COLUMNS], tl.float32)
     for start in range(tl.load(starts + row), stop, BLOCK_TERMS):
@@ -102,7 +99,7 @@ def _sparse_product(
         )
         acc += tl.load(values + term[:, None], mask=source >= 0, other=0) * x.to(tl.float32)
     rows = row + tl.arange(0, 1)
-    _emit(output, tl.sum(acc, 0)[None, :], rows, columns, rows >= 0)
+    _emit(output, rows, tl.sum(acc, 0)[None, :], Tile(rows, columns, first_column, tl.num_programs(0), output.width))
 
 
 def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:

@@ -10,7 +10,7 @@ from ..constants import SLOT_MULTIPLE, ceil_div
 from ..divergence import compare
 from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, Hidden, matmul
-from ..matmul.schedule import LOGITS, Tile
+from ..matmul.schedule import LOGITS, Tile, pointers_to
 from ..matmul.tiles import INTERPRETED, Tiles
 from ..numerics import narrow
 from ..transform import Transform, softcap_slope, to_logits
@@ -104,7 +104,7 @@ class _Store(NamedTuple):
 @triton.jit
 def _store_tile(store: _Store, nothing: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
     x = _logits(store.transform, nothing, x, tile)
-    tl.store(store.out + tile.rows.to(tl.int64)[:, None] * store.stride + tile.columns[None, :], x)
+    tl.store(pointers_to(store.out, store.stride, tile), x)
     return x
 
 

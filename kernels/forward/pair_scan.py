@@ -13,10 +13,9 @@ from torch import Tensor
 from ..constants import COLUMN_MULTIPLE, round_up
 from ..divergence import REVERSE_KL, kind_of, kl_term
 from ..matmul.launch import Epilogue, matmul
-from ..matmul.schedule import LOGITS, Tile
+from ..matmul.schedule import LOGITS, Tile, pointers_to
 from ..matmul.tiles import Tiles
 from ..numerics import ABSENT, LN_2, LOG2_E, clamp, narrow
-from ..operands import empty_operand
 from ..packing import Slots, pack
 from ..statistics import PartialSums
 from ..transform import Transform
@@ -34,10 +33,10 @@ class KeptGaps(NamedTuple):
     is the greater of the two. So each head is precise near its own maximum.
     """
 
-    gaps: Any  # [slots, V], with room for whole tiles
+    gaps: Any  # [slots, V], with room for whole tiles, as the exponents have
     centers: Any  # [pieces of all tiles, slots]; only the reverse KL writes them
     teacher_m: Any  # [tiles, slots]
-    stride: Any  # of gaps
+    stride: Any  # of both
     KIND: Any
 
 
@@ -54,6 +53,7 @@ class _Arguments(NamedTuple):
     student: Arguments
     teacher: Arguments
     terms: Any
+    exponents: Any
     kept: KeptGaps | None
     KIND: Any
     MAY_BAN: Any
@@ -85,6 +85,11 @@ def _start_tile(args: _Arguments, first: Tile) -> _State:
 
 
 @triton.jit
+def _keep(x: tl.tensor, pointers: tl.tensor) -> None:
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty))
+
+
+@triton.jit
 def _compare(args: _Arguments, state: _State, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
     """x and y are the student's and the teacher's logits, each less its tile's maximum."""
     inv_temperature = state.inv_temperature[:, None]
@@ -108,8 +113,9 @@ def _compare(args: _Arguments, state: _State, x: tl.tensor, y: tl.tensor, piece:
             tl.store(args.kept.centers + piece.first_column // x.shape[1] * args.student.stride + piece.rows, center)
         else:
             exponent, gaps = tl.maximum(x, y) * rate, clamp((x - y) * rate, _GREATEST_GAP)
-        out = args.kept.gaps + piece.rows.to(tl.int64)[:, None] * args.kept.stride + piece.columns[None, :]
-        tl.store(out, narrow(gaps, out.dtype.element_ty))
+        # As the matmul's `out`, the exponents would wait in registers until the tile's end, and those are full.
+        _keep(exponent, pointers_to(args.exponents, args.kept.stride, piece))
+        _keep(gaps, pointers_to(args.kept.gaps, args.kept.stride, piece))
     tl.store(args.terms + state.at, total)
     return exponent, _State(state.inv_temperature, state.at, total)
 
@@ -134,7 +140,7 @@ def scan_pair(
     terms, exponents, gaps = m.new_empty(m.shape), None, None
     if keep:
         dtype, stride = exponent_dtype(hidden.dtype), round_up(vocab_rows, COLUMN_MULTIPLE)
-        exponents = KeptExponents(empty_operand(hidden, slot_count, vocab_rows, dtype), m, slots)
+        exponents = KeptExponents(hidden.new_empty(slot_count, stride, dtype=dtype)[:, :vocab_rows], m, slots)
         gaps = KeptGaps(
             # The reverse KL's gradient grows with the gap, which so needs the range of the slab.
             gaps=hidden.new_empty(slot_count, stride, dtype=hidden.dtype if kind == REVERSE_KL else dtype),
@@ -146,20 +152,11 @@ def scan_pair(
 
     chunk = slice(0, slot_count)
     may_ban = tl.constexpr(any(x.bias is not None or x.round_like is not None for x in transforms))
-    args = _Arguments(
-        student.arguments(chunk), teacher.arguments(chunk), terms, gaps, kind, may_ban, tl.constexpr(tiles.n)
-    )
+    heads, kept = (student.arguments(chunk), teacher.arguments(chunk)), (exponents and exponents.exponents, gaps)
+    args = _Arguments(*heads, terms, *kept, kind, may_ban, tl.constexpr(tiles.n))
     packed, teacher_packed = (pack(x, slots, may_skip=False) for x in hiddens)
-    matmul(
-        LOGITS,
-        packed,
-        weights[0],
-        slots,
-        Epilogue(_load_tokens, _below_maximum, args, _start_tile, _compare),
-        tiles,
-        out=None if exponents is None else exponents.exponents,
-        teacher=(teacher_packed, weights[1]),
-    )
+    epilogue = Epilogue(_load_tokens, _below_maximum, args, _start_tile, _compare)
+    matmul(LOGITS, packed, weights[0], slots, epilogue, tiles, teacher=(teacher_packed, weights[1]))
     student.finish(chunk)
     teacher.finish(chunk)
     compared = ComparedTiles(student.tile_sums, teacher.tile_sums, terms, slots, exponents, gaps)

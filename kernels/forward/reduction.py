@@ -59,23 +59,40 @@ def load_tokens(args: Arguments, tile: Tile) -> PerToken:
 
 
 @triton.jit
+def _sides(tile: Tile, column: tl.tensor) -> tl.tuple:
+    """Two numbers that compare as the tile's columns do with `column`.
+
+    In the tensor cores' layout, only two bits of a column depend on the thread. Without them the left side is a
+    constant, which takes no register.
+    """
+    place = (tile.columns - tile.first_column)[None, :]
+    return place & ~6, column - tile.first_column - (place & 6)
+
+
+@triton.jit
+def _is_at(tile: Tile, column: tl.tensor) -> tl.tensor:
+    left, right = _sides(tile, column[:, None])
+    return left == right
+
+
+@triton.jit
 def reduce_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tuple:
     """Stores the tile's partial sums. Returns m, x − m and u, in which the label counts as absent."""
     rows, columns, first = tile.rows, tile.columns, tile.first_column
     rate, label, has_label, any_label = per_token
     at = first // x.shape[1] * args.stride + rows
-    real = columns[None, :] < tile.n
-    x = to_logits(x, columns[None, :], real, args.transform)
+    x = to_logits(x, columns[None, :], columns[None, :] < tile.n, args.transform)
     logit_sum = tl.sum(x, 1)  # x is 0 past the vocabulary's edge
     # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
     if first + x.shape[1] > tile.n:
-        x = tl.where(real, x, ABSENT)
-    record_candidates(args.candidates, x, rows, columns, at)
+        left, right = _sides(tile, tile.n)
+        x = tl.where(left < right, x, ABSENT)
+    record_candidates(args.candidates, x, tile, at)
     if any_label:
-        label_logit = tl.sum(tl.where(columns[None, :] == label[:, None], x, 0), 1)
+        label_logit = tl.sum(tl.where(_is_at(tile, label), x, 0), 1)
         tl.store(args.sums.label_logit + rows, label_logit, mask=has_label)
         # Comparing again, with another value, is cheaper than what the compiler does to keep a tile of predicates.
-        x = tl.where(columns[None, :] == tl.where(has_label, label, -1)[:, None], ABSENT, x)
+        x = tl.where(_is_at(tile, tl.where(has_label, label, -1)), ABSENT, x)
 
     m = tl.max(x, 1)
     # Subtract, then scale. As one multiply-add, the maximum would keep a rounding error that overflows at a tiny T.

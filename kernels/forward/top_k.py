@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launcher import launch
+from ..matmul.schedule import Tile, pointers_to
 from ..packing import Slots
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
@@ -42,13 +43,14 @@ def empty_candidates(like: Tensor, shape: tuple[int, int], k: int, logits: Tenso
 
 
 @triton.jit
-def record_candidates(candidates: Candidates, x: tl.tensor, rows: tl.tensor, columns: tl.tensor, at: tl.tensor) -> None:
+def record_candidates(candidates: Candidates, x: tl.tensor, tile: Tile, at: tl.tensor) -> None:
     if candidates.best is not None:
         best = tl.max(x, 1)
     if candidates.best_column is not None:
-        tl.store(candidates.best_column + at, tl.min(tl.where(x == best[:, None], columns[None, :], _NO_COLUMN), 1))
+        columns = tl.where(x == best[:, None], tile.columns[None, :], _NO_COLUMN)
+        tl.store(candidates.best_column + at, tl.min(columns, 1))
     if candidates.logits is not None:
-        tl.store(candidates.logits + rows.to(tl.int64)[:, None] * candidates.stride + columns[None, :], x)
+        tl.store(pointers_to(candidates.logits, candidates.stride, tile), x)
     if candidates.best is not None:
         tl.store(candidates.best + at, best)
 

@@ -135,7 +135,8 @@ def tile_matmul(
             y = cut(AFTER(args.teacher, per_row, product, place), TILES.pieces)
             product = _product(a, b, task, task.k_steps, FORM, TILES)
             x = cut(AFTER(args.student, per_row, product, place), TILES.pieces)
-            state, combined = PREPARE(args, _place(row, column, work, WIDTH, TILES)), ()
+            state = PREPARE(args, _place(row, column, work, WIDTH, TILES))
+            combined: tl.tuple = ()
             for i in tl.static_range(TILES.pieces):
                 piece, state = COMBINE(args, state, x[i], y[i], _place(row, column + i * WIDTH, work, WIDTH, TILES))
                 combined += (piece,)

@@ -42,6 +42,13 @@ class Tile(NamedTuple):
     n: Any
 
 
+@triton.jit
+def pointers_to(matrix: tl.tensor, stride: tl.tensor, tile: Tile) -> tl.tensor:
+    """Added in this order, a row's pointers differ by constants and share their registers."""
+    starts = matrix + tile.rows.to(tl.int64) * stride + tile.first_column
+    return starts[:, None] + (tile.columns - tile.first_column)[None, :]
+
+
 class Work(NamedTuple):
     """The size of a launch's job."""
 

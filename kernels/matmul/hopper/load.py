@@ -65,7 +65,7 @@ def _load_steps(
     # A tile takes at least one step. With no live token along K that is step -1, outside the operands: zeros.
     first_step = gl.minimum(0, k_steps - 1)
     if GATHER_A:
-        a_tokens = ()
+        a_tokens: gl.tuple = ()
         for team in gl.static_range(TEAMS):
             a_tokens += (_tokens(a, task.a_row + team * ROWS, ROWS),)
     if GATHER_B:

@@ -16,6 +16,7 @@ _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_globa
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 _FP32_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2))
+_MOST_PARKED = gl.constexpr(5)  # pieces of a tile in fp32, which is what fits beside three stages
 # Straight from the accumulator's layout, a store would fill only 16 or 32 bytes of each cache line.
 _WIDE = gl.constexpr(gl.BlockedLayout([1, 4], threads_per_warp=[4, 8], warps_per_cta=[4, 1], order=[1, 0]))
 
@@ -29,13 +30,14 @@ def _accumulator(columns: int, warps: int) -> gl.NVMMADistributedLayout:
 def allocate_staging(
     out: tma.tensor_descriptor, ring: Ring, COMBINE: gl.constexpr, TILES: Tiles
 ) -> gl.shared_memory_descriptor:
-    """For each team, a buffer that holds its rows of a tile of `out`, or half of the teacher's in fp32."""
-    if out is None and COMBINE is None:
-        staging = ring.b  # never used, but a partition's argument cannot be None
-    else:
-        DTYPE: gl.constexpr = ring.b.dtype if out is None else out.dtype
+    """For each team, a buffer that holds its rows of a tile of `out`. Or else, one for `_park` alone."""
+    if out is not None:
         ROWS: gl.constexpr = team_rows(TILES.warps)
-        staging = gl.allocate_shared_memory(DTYPE, [TILES.m // ROWS, ROWS, TILES.n], ring.b.layout)
+        staging = gl.allocate_shared_memory(out.dtype, [TILES.m // ROWS, ROWS, TILES.n], ring.b.layout)
+    elif COMBINE is not None:
+        staging = gl.allocate_shared_memory(gl.float32, [_MOST_PARKED, TILES.m, TILES.n // TILES.pieces], _FP32_LAYOUT)
+    else:
+        staging = ring.b  # never used, but a partition's argument cannot be None
     return staging
 
 
@@ -113,14 +115,16 @@ def _here(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _park(y: gl.tensor, buffer: gl.shared_memory_descriptor, TILES: Tiles) -> gl.tuple:
-    """Beside the student's tile, the registers have room for half of the teacher's. The rest waits in `buffer`."""
-    HELD: gl.constexpr = TILES.pieces // 2
-    pieces = cut(y, TILES.pieces)
-    parked = _reinterpret(buffer, gl.float32, [HELD, y.shape[0], y.shape[1] // TILES.pieces], _FP32_LAYOUT)
-    _wait_for_staging()
-    for i in gl.static_range(HELD):
-        parked.index(i).store(pieces[HELD + i])
+def _park(y: gl.tensor, staging: gl.shared_memory_descriptor, out: tma.tensor_descriptor, TILES: Tiles) -> gl.tuple:
+    """The registers have no room for the teacher's tile beside the student's. Its last pieces wait in `staging`."""
+    pieces, parked = cut(y, TILES.pieces), staging
+    if out is not None:
+        SHAPE: gl.constexpr = [TILES.pieces // 2, TILES.m, TILES.n // TILES.pieces]
+        parked = _reinterpret(staging.index(0), gl.float32, SHAPE, _FP32_LAYOUT)
+        _wait_for_staging()
+    HELD: gl.constexpr = TILES.pieces - parked.shape[0]
+    for i in gl.static_range(HELD, TILES.pieces):
+        parked.index(i - HELD).store(pieces[i])
     return pieces, parked
 
 
@@ -140,9 +144,10 @@ def _combine(
 ) -> gl.tensor:
     """Each piece is finished before the next begins. On whole tiles the compiler's order of work spills registers."""
     WIDTH: gl.constexpr = TILES.n // TILES.pieces
-    HELD: gl.constexpr = TILES.pieces // 2
+    HELD: gl.constexpr = TILES.pieces - parked.shape[0]
     LAYOUT: gl.constexpr = _accumulator(WIDTH, TILES.warps)
-    xs, state, combined = cut(student, TILES.pieces), PREPARE(args, _place(row, column, work, WIDTH, LAYOUT, TILES)), ()
+    xs, state = cut(student, TILES.pieces), PREPARE(args, _place(row, column, work, WIDTH, LAYOUT, TILES))
+    combined: gl.tuple = ()
     for i in gl.static_range(TILES.pieces):
         x = gl.convert_layout(xs[i], LAYOUT, assert_trivial=True)
         y = (
@@ -189,9 +194,10 @@ def multiply(
                 finish(work, PARTS=2)
         else:
             product, turn = _end_product(ring, turn, work.teacher_steps, acc, TEAM, FORM, TILES)
-            y, parked = _park(AFTER(args.teacher, per_row, product, place), staging.index(TEAM), TILES)
+            y, parked = _park(AFTER(args.teacher, per_row, product, place), staging, out, TILES)
             acc = _start_product(ring, turn, TEAM, FORM, TILES)
-            row, column = _here(row), _here(column)  # so that nothing derived from them waits in registers
+            # Nothing derived from these may wait in registers. The product shows the alignment that wide stores need.
+            row, column = _here(row), _here(column // TILES.n) * TILES.n
             place = _place(row, column, work, TILES.n, LAYOUT, TILES)
             per_row = BEFORE(args, place)
             product, turn = _end_product(ring, turn, task.k_steps, acc, TEAM, FORM, TILES)

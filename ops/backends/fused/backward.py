@@ -31,14 +31,17 @@ class _Size(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _slab_width(most: int, step: int, vocab_rows: int, h: int, tiles: Tiles, processors: int) -> int:
-    """Up to `most` vocabulary rows, in multiples of `step`, such that the tiles of a slab's dW fill whole waves."""
+def _slab_width(most: int, step: int, vocab_rows: int, h: int, tiles: Tiles, processors: int, enough: float) -> int:
+    """Up to `most` vocabulary rows, in multiples of `step`, such that the tiles of a slab's dW fill whole waves.
+
+    Of the widths that fill them to the share `enough`, it takes the greatest.
+    """
     if vocab_rows <= most:
         return vocab_rows
 
     def occupancy(width: int) -> float:
         count = ceil_div(width, tiles.m) * ceil_div(h, tiles.n)
-        return count / round_up(count, processors)
+        return min(count / round_up(count, processors), enough)
 
     widest = max(1, most // step)
     return max((n * step for n in range(widest, widest // 2, -1)), key=occupancy)
@@ -56,15 +59,16 @@ def _size(heads: list[Head], options: Options, may_skip: bool) -> _Size:
     # The final dH is made only after the slab is freed, so until then the slab can have that memory too.
     budget = SLAB_BYTES * (1 + stores) + (0 if options.sequence_parallel else hidden_bytes)
     row_bytes = slot_count * (hidden.itemsize + 8 * stores)
+    waves = h, tiles, target_of(hidden.device).processors
     if may_skip:
         band_rows = band_rows_of(options)
         bands = ceil_div(options.real_rows, band_rows)
         # Its matmuls gather the hidden states, so the slab can also have the place of their packed copy.
         left = budget - PLAN_BYTES * bands * slot_count + (0 if h % 16 else hidden_bytes)
-        if fitting := max(left, 0) // (band_rows * row_bytes):  # or else no band fits, and backward is exact
-            return _Size(ceil_div(bands, ceil_div(bands, fitting)) * band_rows, banded=True)
-    processors = target_of(hidden.device).processors
-    return _Size(_slab_width(budget // row_bytes, tiles.n, options.real_rows, h, tiles, processors))
+        if left >= band_rows * row_bytes:  # or else no band fits, and backward is exact
+            # Full waves matter only where little is skipped. Elsewhere few slabs do.
+            return _Size(_slab_width(left // row_bytes, band_rows, bands * band_rows, *waves, enough=0.9), banded=True)
+    return _Size(_slab_width(budget // row_bytes, tiles.n, options.real_rows, *waves, enough=1.0))
 
 
 def _heads(inputs: Inputs, options: Options, with_teacher: bool) -> list[Head]:
