@@ -55,6 +55,11 @@ def sparse_with_teacher(n):
     return options | {"teacher": make_teacher((n,), bias=cold, logit_scale=0.9), "divergence": 0.5}
 
 
+def kl_with_bf16_teacher(n):
+    """With a bf16 student, one matmul serves both heads."""
+    return {"teacher": make_teacher((n,), dtype=torch.bfloat16), "mask": rand(n) > 0.1}
+
+
 @pytest.mark.parametrize("options", [lambda n: {"temperature": 0.7}, every_option, sparse_with_teacher])
 def test_one_graph_serves_every_token_count(backend, options):
     counter = CompileCounterWithBackend("inductor" if torch.cuda.is_available() else "aot_eager")
@@ -67,6 +72,12 @@ def test_one_graph_serves_every_token_count(backend, options):
         assert_grads(grads, want_grads, 1e-5)
         compilations.append(counter.frame_count)
     assert compilations == compilations[:1] * 3
+
+
+def test_heads_that_share_a_matmul_keep_their_bits():
+    compiled = torch.compile(linear_logprobs, fullgraph=True, backend="aot_eager")
+    head, options = make((5,), dtype=torch.bfloat16), kl_with_bf16_teacher(5)
+    assert_same_bits(*(run(function, *head, backend="fused", **options) for function in (compiled, linear_logprobs)))
 
 
 def test_inductor_with_autocast_and_a_frozen_weight():
@@ -203,7 +214,9 @@ def test_compiled_autograd_over_an_eager_forward(function):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
-@pytest.mark.parametrize("options", [lambda n: {"mask": rand(n) >= 0}, every_option, sparse_with_teacher])
+@pytest.mark.parametrize(
+    "options", [lambda n: {"mask": rand(n) >= 0}, every_option, sparse_with_teacher, kl_with_bf16_teacher]
+)
 def test_cuda_graph_replays_with_another_mask(function, options):
     args, options = make((300,), dtype=torch.bfloat16), options(300)
     upstream = rand(300)

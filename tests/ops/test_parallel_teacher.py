@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from logitless import Teacher, linear_logprobs
+from logitless import Teacher, linear_logprobs, linear_token_loss
 from tests.support.cases import (
     DEVICE,
+    assert_grads,
     assert_same_bits,
     assert_values,
     ints,
@@ -33,6 +34,30 @@ def test_teacher(backend, passes, divergence):
     options |= {"temperature": rand(130) + 0.5, "mask": rand(130, seed=3) > 0.2, "score_ids": rand_ids((130,), 2, 550)}
     with mock.patch.multiple("logitless.ops.core.chunks", TEACHER_BYTES=0, KEPT_BYTES=0):
         check_sharded(hidden, weight, labels % 550, backend, passes, sequence_parallel=True, vocab_size=550, **options)
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])
+@pytest.mark.parametrize("vocab_size", [590, 290], ids=["ragged", "a rank without rows"])
+@on_ranks(2)
+def test_16_bit_heads_in_one_pass(vocab_size, divergence):
+    hidden, weight, labels = make((20,), v=600, dtype=torch.bfloat16)
+    options = {"teacher": make_teacher((20,), v=600, dtype=torch.bfloat16), "divergence": divergence, "top_k": 1}
+    check_sharded(hidden, weight, labels % vocab_size, "fused", passes=1, vocab_size=vocab_size, **options)
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])
+@on_ranks(2)
+def test_a_16_bit_student_close_to_a_shifted_teacher(divergence):
+    """Each rank keeps gaps relative to its own tiles, and gets the normalizers from the other."""
+    hidden, weight, labels = make((20,), v=600, dtype=torch.bfloat16)
+    bias, rank = 30 + 0.02 * rand(600), dist.get_rank()
+    options = {"teacher": Teacher(hidden, weight, bias), "divergence": divergence}
+    want, (d_hidden, d_weight) = run(oracle, hidden, weight, labels, lambda out: out.divergence.sum(), **options)
+    shard = weight.chunk(2)[rank]
+    options |= {"teacher": Teacher(hidden, shard, bias.chunk(2)[rank]), "group": dist.group.WORLD, "backend": "fused"}
+    out, grads = run(lambda *x: linear_token_loss(*x, lambda out: out.divergence, **options), hidden, shard, labels)
+    torch.testing.assert_close(out.divergence.double(), want.divergence, rtol=1e-2, atol=0)
+    assert_grads(grads, [d_hidden, d_weight.chunk(2)[rank]], 4e-3)
 
 
 @each_divergence

@@ -122,9 +122,9 @@ def test_a_token_whose_mean_logit_has_gradient_skips_nothing(backend):
     assert not skipped[:2].any() and skipped[2:].any()
 
 
-def trained_head(n=150, v=V, dtype=torch.float32):
+def trained_head(n=150, v=V, dtype=torch.float32, h=48):
     """Dense operands. The bias makes the later bands cold, and each token's state warms one of them."""
-    hidden, weight, labels = make((n,), 32, v)
+    hidden, weight, labels = make((n,), h - 16, v)
     bands = torch.arange(v, device=DEVICE) // BAND
     warm = (rand(n, seed=5) * (bands[-1] + 1)).long()
     hidden = torch.cat([hidden / 3, torch.eye(16, device=DEVICE)[warm]], 1)
@@ -168,6 +168,42 @@ def test_gradients_with_every_option(backend, dtype, slab_size, kept_bands):
     hidden, weight, _ = (x.double() for x in head)
     assert_grads(grads, [dx @ weight, dx.T @ hidden, dx.sum(0)], GRAD_TOLERANCE[dtype])
     assert_same_bits(out, linear_logprobs(*head, backend=backend, **options))
+
+
+@pytest.mark.parametrize(
+    ("divergence", "dtype", "teacher_dtype"),
+    [
+        ("reverse_kl", torch.bfloat16, torch.bfloat16),
+        ("forward_kl", torch.float16, torch.float16),
+        (0.5, torch.bfloat16, torch.bfloat16),
+        ("reverse_kl", torch.bfloat16, torch.float16),
+    ],
+    ids=str,
+)
+def test_gradients_with_a_teacher(divergence, dtype, teacher_dtype, kept_bands, monkeypatch):
+    """Both heads' states are gathered, each with a ragged H of its own. The teacher's takes two steps along K."""
+    monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 250_000)
+    head, bias = trained_head(N, 1100, dtype, h=37)
+    teacher = Teacher(*trained_head(N, 1100, teacher_dtype, h=75)[0][:2], bias)
+    options = {"teacher": teacher, "divergence": divergence, "mask": rand(N, seed=3) > 0.1}
+
+    def loss(out):
+        return ((out.divergence - out.log_probs) * (rand(N, seed=8) > 0.1)).sum()
+
+    _, grads = run(linear_logprobs, *head, loss, bias=bias, skip_mass=0.01, backend="fused", **options)
+    _, (_, _, dx) = run(oracle, *head, loss, bias=bias.expand(N, -1), **options)
+    kept = kept_bands.pop().T.repeat_interleave(BAND, 1)[:, :1100]
+    assert kept[dx.any(1)].float().mean() < 0.9
+    dx, hidden, weight = dx * kept, head[0].double(), head[1].double()
+    assert_grads(grads, [dx @ weight, dx.T @ hidden, dx.sum(0)], GRAD_TOLERANCE[dtype])
+
+
+def test_hidden_states_are_gathered_from_a_view():
+    """What lies between their rows must not be read."""
+    (hidden, weight, labels), bias = trained_head(N, 1100, torch.bfloat16)
+    view = torch.cat([hidden, hidden * torch.nan], 1)[:, :48]
+    options = {"bias": bias, "skip_mass": 0.01, "backend": "fused"}
+    assert_same_bits(*(run(linear_logprobs, x, weight, labels, **options) for x in (view, hidden)))
 
 
 @pytest.mark.parametrize("skip_mass", [0.01, 0.9])

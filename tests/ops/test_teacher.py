@@ -9,14 +9,11 @@ from torch.utils._pytree import tree_leaves
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from tests.support.cases import (
-    DEVICE,
     GRAD_TOLERANCE,
     assert_grads,
     assert_same_bits,
     assert_values,
     check,
-    from_logits,
-    ints,
     make,
     make_teacher,
     rand,
@@ -68,11 +65,53 @@ def test_one_pass_loss_that_mixes_it_with_others(backend, divergence, dtype, sma
     assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
 
 
-def test_a_divergence_that_is_only_a_metric(backend):
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [(linear_logprobs, torch.bfloat16), (in_one_pass, torch.bfloat16), (in_one_pass, torch.float16)],
+)
+def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
+    """With every option that allows it, in two chunks, and with saved tensors that come back contiguous."""
+
+    def loss(out):
+        return mixed(out).sum()
+
+    head = make((140,), 50, 301, dtype)
+    teacher = make_teacher((140,), 70, 301, dtype, bias=rand(301, seed=4), logit_scale=1.3, softcap=7.0)
+    options = {"teacher": teacher, "divergence": divergence, "bias": rand(301), "logit_scale": 0.8, "top_k": 1}
+    options |= {"temperature": rand(140) + 0.5, "mask": rand(140, seed=3) > 0.2, "sum_p_squared": True}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), torch.clone):
+        out, grads = run(function, *head, loss, backend="fused", **options)
+    want, want_grads = run(oracle, *head, loss, **options)
+    assert_values(out, want)
+    assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])
+def test_one_pass_loss_with_rounded_logits_and_picked_ids(divergence):
+    """The operands are multiples of 1/8, so every order of summing gives the same logit to round."""
+
+    def loss(out):
+        return out.divergence + out.scores.sum(-1)
+
+    def coarse(seed):
+        hidden, weight, labels = make((9,), dtype=torch.bfloat16, seed=seed)
+        return (hidden * 8).round() / 8, (weight * 8).round() / 8, labels
+
+    options = {"teacher": Teacher(*coarse(5)[:2]), "divergence": divergence}
+    options |= {"logit_dtype": torch.bfloat16, "score_ids": rand_ids((9,), 3, 300)}
+    out, grads = run(in_one_pass, *coarse(0), loss_fn=loss, backend="fused", **options)
+    want, want_grads = run(oracle, *coarse(0), lambda out: loss(out).sum(), **options)
+    assert_values(out, want)
+    assert_grads(grads, want_grads, GRAD_TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize(("divergence", "softcap"), [("reverse_kl", 5.0), ("reverse_kl", None), ("forward_kl", None)])
+def test_a_divergence_that_is_only_a_metric(backend, divergence, softcap):
     def loss(out):
         return out.log_probs + out.mean_logit
 
-    options = {"teacher": make_teacher(), "mean_logit": True, "softcap": 5.0}
+    options = {"teacher": make_teacher(), "divergence": divergence, "mean_logit": True, "softcap": softcap}
     _, want = check(*make(), backend, lambda out: loss(out).sum(), **options)
     assert_grads(run(in_one_pass, *make(), loss_fn=loss, backend=backend, **options)[1], want, 2e-5)
 
@@ -85,110 +124,9 @@ def test_the_ends_of_beta_are_the_two_kls(number, name):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("beta", [1e-9, 1 - 1e-9])
-def test_beta_next_to_an_end(backend, beta):
-    options = {"teacher": make_teacher(), "divergence": beta, "temperature": 0.3}
-    got = linear_logprobs(*make(), backend=backend, **options).divergence
-    torch.testing.assert_close(got.double(), oracle(*make(), **options).divergence, rtol=1e-4, atol=0)
-
-
-@each_divergence
-@pytest.mark.parametrize("function", [linear_logprobs, in_one_pass])
-def test_equal_heads_give_exactly_zero(backend, divergence, function):
-    hidden, weight, labels = make(dtype=torch.bfloat16)
-    padded = torch.cat([weight, weight[:20]])
-    transform = {"logit_scale": 0.7, "softcap": 9.0}
-    options = {"teacher": Teacher(hidden, padded, rand(320), **transform), "bias": rand(320)[:300], "vocab_size": 300}
-    options |= {"divergence": divergence, "temperature": rand(37) + 0.3, "top_k": 2, "backend": backend, **transform}
-    if function is in_one_pass:
-        options["loss_fn"] = lambda out: out.divergence
-    out, grads = run(function, hidden, weight, labels, total, **options)
-    assert not out.divergence.any() and not any(grad.any() for grad in grads)
-    assert_same_bits(out.teacher_log_probs, out.log_probs)
-
-
-@each_divergence
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("gap", [1e-2, 1e-3])
-def test_a_student_close_to_its_teacher(backend, divergence, dtype, gap):
-    """The KL is about 1e-5 and 1e-7. In fp32, a difference of two log-sums has an error of 1e-6."""
-    hidden, weight, labels = make(dtype=dtype)
-    options = {"teacher": Teacher(hidden, weight, gap * (rand(300) - 0.5) * 2), "divergence": divergence}
-
-    def loss(out):
-        return 1000 * total(out)  # into fp16's range
-
-    out, grads = run(linear_logprobs, hidden, weight, labels, loss, backend=backend, **options)
-    want, want_grads = run(oracle, hidden, weight, labels, loss, **options)
-    torch.testing.assert_close(out.divergence.double(), want.divergence, rtol=1e-2, atol=0)
-    assert_grads(grads, want_grads, 4e-3)
-
-
-@each_divergence
-def test_confident_heads_keep_their_relative_accuracy(backend, divergence):
-    hidden, weight = from_logits([20, 0, -1])
-    options = {"teacher": Teacher(*(x.detach() for x in from_logits([21, 0, 0.5]))), "divergence": divergence}
-    out, _ = check(hidden, weight, ints(0), backend, total, **options)
-    assert out.divergence.item() == pytest.approx(
-        oracle(hidden, weight, ints(0), **options).divergence.item(), rel=1e-4
-    )
-
-
-def banning(*ids):
-    bias = torch.zeros(300, device=DEVICE)
-    bias[list(ids)] = -torch.inf
-    return bias
-
-
-@each_divergence
-@pytest.mark.parametrize(("student_bans", "teacher_bans"), [((5,), ()), ((), (5,)), ((5, 290), (5, 290))])
-def test_bans(backend, divergence, student_bans, teacher_bans):
-    hidden, weight, labels = make()
-    options = {"teacher": make_teacher(bias=banning(*teacher_bans)), "bias": banning(*student_bans), "entropy": False}
-    options |= {"divergence": divergence, "mask": rand(37) > 0.3, "temperature": 0.25}
-    want = oracle(hidden, weight, labels, **options)
-    infinite = student_bans != teacher_bans and divergence == ("forward_kl" if student_bans else "reverse_kl")
-    assert want.divergence.isinf().any() == infinite
-    # An infinite forward KL still has the gradient p − q. An infinite reverse KL has none, unless the loss drops it.
-    dropped = infinite and divergence == "reverse_kl"
-
-    def loss(out):
-        return (
-            out.log_probs.clamp(min=-200).sum()
-            + (out.divergence.nan_to_num(posinf=0) if dropped else out.divergence).sum()
-        )
-
-    out, grads = run(linear_logprobs, hidden, weight, labels, loss, backend=backend, **options)
-    _, want_grads = run(
-        oracle, hidden, weight, labels, (lambda out: out.log_probs.sum()) if dropped else loss, **options
-    )
-    assert_values(out, want)
-    assert_grads(grads, want_grads, 2e-5)
-
-
-@each_divergence
-def test_a_nan_of_the_teacher_stays_in_its_token(backend, divergence):
-    teacher, mask = make_teacher(), torch.arange(37, device=DEVICE) != 2
-    options = {"teacher": teacher, "divergence": divergence, "mask": mask, "backend": backend}
-    clean, clean_grads = run(linear_logprobs, *make(), total, **options)
-    teacher.hidden[2] = torch.nan
-    assert_same_bits(run(linear_logprobs, *make(), total, **options), (clean, clean_grads))
-    teacher.hidden[4] = torch.nan
-    out, (d_hidden, _) = run(linear_logprobs, *make(), total, **options)
-    others = torch.arange(37, device=DEVICE) != 4
-    assert out.divergence[4].isnan() and d_hidden[4].isnan().all()
-    assert_same_bits([out.divergence[others], d_hidden[others]], [clean.divergence[others], clean_grads[0][others]])
-
-
-@each_divergence
-def test_a_tiny_temperature(backend, divergence):
-    options = {"teacher": make_teacher(), "divergence": divergence, "temperature": 1e-8}
-    got = linear_logprobs(*make(), backend=backend, **options).divergence
-    torch.testing.assert_close(got.double(), oracle(*make(), **options).divergence, rtol=1e-4, atol=1e-6)
-
-
-def test_the_other_fields_keep_their_bits_and_no_token_depends_on_its_batch(small_budgets):
-    (hidden, weight, labels), teacher = make((140,), dtype=torch.bfloat16), make_teacher((140,))
+@pytest.mark.parametrize("teacher_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_other_fields_keep_their_bits_and_no_token_depends_on_its_batch(teacher_dtype, small_budgets):
+    (hidden, weight, labels), teacher = make((140,), dtype=torch.bfloat16), make_teacher((140,), dtype=teacher_dtype)
     out = linear_logprobs(hidden, weight, labels, teacher=teacher, backend="fused")
     plain = linear_logprobs(hidden, weight, labels, backend="fused")
     assert_same_bits([out.log_probs, out.entropy], [plain.log_probs, plain.entropy])

@@ -23,6 +23,11 @@ def one_pass(*args, **options):
     return linear_token_loss(*args, loss, **options)
 
 
+def one_pass_for_all(*args, **options):
+    """No token drops out, so no row of the slab moves."""
+    return linear_token_loss(*args, lambda out: out.divergence, **options)
+
+
 def calls(n, h, v, dtype):
     head = make((n,), h, v, dtype)
     ids, mask = rand_ids((n,), 3, v), rand(n) > 0.3
@@ -38,6 +43,15 @@ def calls(n, h, v, dtype):
     yield linear_logprobs, sparse_head, {"mask": mask, "bias": cold, "skip_mass": 0.01}
     yield linear_logprobs, sparse_head, {"mask": mask, "bias": cold, "skip_mass": 0.01, "teacher": teacher}
     yield linear_logprobs, head, {"teacher": teacher, "divergence": 0.5, "mean_logit": True}
+    yield one_pass, head, {"mask": mask, "teacher": teacher, "divergence": 0.5}
+    for divergence in "reverse_kl", "forward_kl":  # one matmul serves both heads, and one pass keeps their gaps
+        yield linear_logprobs, head, {"mask": mask, "teacher": teacher, "divergence": divergence, "top_k": 1}
+        yield one_pass, head, {"mask": mask, "teacher": teacher, "divergence": divergence}
+    yield one_pass_for_all, head, {"teacher": teacher}
+    # Heads of different dtypes store their logits.
+    teacher = Teacher(teacher.hidden.half(), teacher.weight.half(), bias=cold)
+    yield linear_logprobs, head, {"mask": mask, "teacher": teacher}
+    yield linear_logprobs, sparse_head, {"mask": mask, "bias": cold, "skip_mass": 0.01, "teacher": teacher}
     yield one_pass, head, {"mask": mask, "teacher": teacher}
 
 
