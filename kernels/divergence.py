@@ -26,7 +26,7 @@ class Mixture(NamedTuple):
 
 class Pair(NamedTuple):
     p: Any
-    q: Any
+    q: Any  # the gradient of the reverse KL does without it
     r: Any  # finite, also where a head bans the row
 
 
@@ -94,13 +94,19 @@ def kl_terms(x: tl.tensor, y: tl.tensor, pair: Pair, mixture: Mixture, KIND: tl.
 
 
 @triton.jit
+def _excess(ratio: tl.tensor, kl: tl.tensor) -> tl.tensor:
+    """For a one-hot student the two are equal but for rounding, which a low temperature would magnify."""
+    return tl.where(tl.abs(ratio - kl) < kl * 2**-21, 0, ratio - kl)
+
+
+@triton.jit
 def gradient_term(pair: Pair, student_kl: tl.tensor, mixture: Mixture, KIND: tl.constexpr) -> tl.tensor:
     """The derivative of the divergence by the student's z."""
     if KIND == REVERSE_KL:
-        term = pair.p * (pair.r - student_kl)
+        term = pair.p * _excess(pair.r, student_kl)
     elif KIND == FORWARD_KL:  # p − q
         term = tl.where(pair.r > 0, -pair.p, pair.q) * expm1(-tl.abs(pair.r))
     else:
         student_ratio, _ = _log_ratios_to_mixture(pair.r, mixture)
-        term = mixture.student * pair.p * (student_ratio - student_kl)
+        term = mixture.student * pair.p * _excess(student_ratio, student_kl)
     return term

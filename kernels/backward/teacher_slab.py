@@ -55,7 +55,7 @@ def _gradient(formula: Formula, loaded: tl.tuple, x: tl.tensor, y: tl.tensor) ->
     return dx
 
 
-class _Pair(NamedTuple):
+class _Arguments(NamedTuple):
     student: Transform
     teacher: Transform
     formula: Formula
@@ -63,7 +63,7 @@ class _Pair(NamedTuple):
 
 @triton.jit
 def _nothing(args: tl.tuple, tile: Tile) -> tl.tensor:
-    return tile.first_column
+    return tile.first_column  # unused, but a Triton function cannot return None
 
 
 @triton.jit
@@ -72,12 +72,12 @@ def _logits(transform: Transform, _: tl.tensor, x: tl.tensor, tile: Tile) -> tl.
 
 
 @triton.jit
-def _start_tile(args: _Pair, first: Tile) -> tl.tuple:
+def _start_tile(args: _Arguments, first: Tile) -> tl.tuple:
     return _load_tokens(args.formula, token_at(args.formula.listing, first.rows, first.first_column)[:, None])
 
 
 @triton.jit
-def _from_products(args: _Pair, loaded: tl.tuple, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
+def _from_products(args: _Arguments, loaded: tl.tuple, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
     return _gradient(args.formula, loaded, x, y), loaded
 
 
@@ -91,7 +91,9 @@ def recompute_pair(
     slab: Tensor,
 ) -> None:
     """Each list is the student's, then the teacher's. The two heads have one dtype."""
-    epilogue = Epilogue(_nothing, _logits, _Pair(transforms[0], transforms[1], formula), _start_tile, _from_products)
+    epilogue = Epilogue(
+        _nothing, _logits, _Arguments(transforms[0], transforms[1], formula), _start_tile, _from_products
+    )
     matmul(LOGITS, hiddens[0], weights[0], extent, epilogue, tiles, slab, teacher=(hiddens[1], weights[1]))
 
 

@@ -28,15 +28,15 @@ _GREATEST_GAP = tl.constexpr(60000.0)  # fits fp16, and the lesser probability i
 class KeptGaps(NamedTuple):
     """With `KeptExponents`, this gives both heads' logits. It holds the gap itself, since that may be tiny.
 
-    For the reverse KL, a gap is r less its center: the student's mean of r over that piece of the tile. Near that mean
-    the gradient cancels. For the forward KL, a gap is the student's exponent less the teacher's, and the kept exponent
-    is the greater of the two. So each head is precise near its own maximum.
+    A gap is r less its center: the student's mean of r over that piece of the tile. Near that mean the gradient
+    cancels. The forward KL also needs the teacher precisely near its own maximum. So there, where the gap is below 0,
+    the kept exponent is the teacher's plus the center.
     """
 
     gaps: Any  # [slots, V], with room for whole tiles, as the exponents have
-    centers: Any  # [pieces of all tiles, slots]; only the reverse KL writes them
+    centers: Any  # [pieces of all tiles, slots]
     teacher_m: Any  # [tiles, slots]
-    stride: Any  # of both
+    stride: Any  # of the gaps and the exponents
     KIND: Any
 
 
@@ -45,7 +45,7 @@ class ComparedTiles(NamedTuple):
     teacher: PartialSums
     terms: Tensor  # [tiles, slots]: the sum of `kl_term` over the two heads' u
     slots: Slots
-    exponents: KeptExponents | None
+    exponents: KeptExponents | None  # these two only if the logits are kept
     gaps: KeptGaps | None
 
 
@@ -54,7 +54,7 @@ class _Arguments(NamedTuple):
     teacher: Arguments
     terms: Any
     exponents: Any
-    kept: KeptGaps | None
+    gaps: KeptGaps | None
     KIND: Any
     MAY_BAN: Any
     TILE_WIDTH: Any
@@ -81,7 +81,7 @@ def _below_maximum(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Til
 def _start_tile(args: _Arguments, first: Tile) -> _State:
     inv_temperature = tl.load(args.student.rate + first.rows) * LN_2
     at = first.first_column // args.TILE_WIDTH * args.student.stride + first.rows
-    return _State(inv_temperature, at, inv_temperature * 0)
+    return _State(inv_temperature, at, total=inv_temperature * 0)  # new zeros would need a layout
 
 
 @triton.jit
@@ -105,17 +105,19 @@ def _compare(args: _Arguments, state: _State, x: tl.tensor, y: tl.tensor, piece:
         terms += tl.where((other < ABSENT / 2) & (own > ABSENT / 2), float("inf"), 0)
     total = state.total + tl.sum(terms, 1)
 
-    if args.kept is not None:
+    if args.gaps is not None:
+        mass = tl.sum(p, 1)
+        center = tl.where(mass > 0, tl.sum(p * r, 1) / mass, 0)
         if args.KIND == REVERSE_KL:
-            mass = tl.sum(p, 1)
-            center = tl.where(mass > 0, tl.sum(p * r, 1) / mass, 0)
             gaps = r - center[:, None]
-            tl.store(args.kept.centers + piece.first_column // x.shape[1] * args.student.stride + piece.rows, center)
         else:
-            exponent, gaps = tl.maximum(x, y) * rate, clamp((x - y) * rate, _GREATEST_GAP)
+            center = tl.where(tl.abs(center) < 1, center, 0)  # a greater one would move the teacher's exponents from 0
+            gaps = clamp(r - center[:, None], _GREATEST_GAP)
+            exponent = tl.where(gaps < 0, y * rate + (center * LOG2_E)[:, None], exponent)
+        tl.store(args.gaps.centers + piece.first_column // x.shape[1] * args.student.stride + piece.rows, center)
         # As the matmul's `out`, the exponents would wait in registers until the tile's end, and those are full.
-        _keep(exponent, pointers_to(args.exponents, args.kept.stride, piece))
-        _keep(gaps, pointers_to(args.kept.gaps, args.kept.stride, piece))
+        _keep(exponent, pointers_to(args.exponents, args.gaps.stride, piece))
+        _keep(gaps, pointers_to(args.gaps.gaps, args.gaps.stride, piece))
     tl.store(args.terms + state.at, total)
     return exponent, _State(state.inv_temperature, state.at, total)
 
@@ -142,9 +144,9 @@ def scan_pair(
         dtype, stride = exponent_dtype(hidden.dtype), round_up(vocab_rows, COLUMN_MULTIPLE)
         exponents = KeptExponents(hidden.new_empty(slot_count, stride, dtype=dtype)[:, :vocab_rows], m, slots)
         gaps = KeptGaps(
-            # The reverse KL's gradient grows with the gap, which so needs the range of the slab.
+            # The reverse KL's gradient grows with the gap, which so needs more range than fp16 has.
             gaps=hidden.new_empty(slot_count, stride, dtype=hidden.dtype if kind == REVERSE_KL else dtype),
-            centers=m.new_empty(tiles.pieces * m.shape[0] if kind == REVERSE_KL else 1, slot_count),
+            centers=m.new_empty(tiles.pieces * m.shape[0], slot_count),
             teacher_m=teacher.tile_sums.m,
             stride=stride,
             KIND=kind,
@@ -152,8 +154,8 @@ def scan_pair(
 
     chunk = slice(0, slot_count)
     may_ban = tl.constexpr(any(x.bias is not None or x.round_like is not None for x in transforms))
-    heads, kept = (student.arguments(chunk), teacher.arguments(chunk)), (exponents and exponents.exponents, gaps)
-    args = _Arguments(*heads, terms, *kept, kind, may_ban, tl.constexpr(tiles.n))
+    heads = student.arguments(chunk), teacher.arguments(chunk)
+    args = _Arguments(*heads, terms, exponents and exponents.exponents, gaps, kind, may_ban, tl.constexpr(tiles.n))
     packed, teacher_packed = (pack(x, slots, may_skip=False) for x in hiddens)
     epilogue = Epilogue(_load_tokens, _below_maximum, args, _start_tile, _compare)
     matmul(LOGITS, packed, weights[0], slots, epilogue, tiles, teacher=(teacher_packed, weights[1]))

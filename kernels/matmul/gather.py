@@ -17,9 +17,13 @@ class Gathered(NamedTuple):
     stride: Any
 
 
-def gatherable(hidden: Tensor) -> Tensor:
+def padding_to_gather(h: int) -> int:
     """Threads copy 16 bytes or nothing, so a ragged H is padded with zeros to a size whose factors Triton knows."""
-    padding = round_up(hidden.shape[1], 16) - hidden.shape[1]
+    return round_up(h, 16) - h
+
+
+def gatherable(hidden: Tensor) -> Tensor:
+    padding = padding_to_gather(hidden.shape[1])
     return torch.nn.functional.pad(hidden, (0, padding)) if padding else hidden
 
 

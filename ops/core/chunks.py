@@ -1,5 +1,7 @@
 """Cuts the tokens into chunks for the passes that keep a chunk's logits. The chunks are the same on every rank."""
 
+import torch
+
 from ...kernels.constants import SLOT_MULTIPLE, ceil_div, round_up, runs
 from .divergence import FORWARD_KL, REVERSE_KL
 from .types import Inputs, Options
@@ -23,15 +25,16 @@ def cast_weights(inputs: Inputs, options: Options) -> Inputs:
 
 
 def compares_in_tiles(options: Options, keep: bool) -> bool:
-    """Whether one matmul serves both heads and sums their divergence. Otherwise each stores its logits in fp32."""
-    # Only a KL has a chain rule. Top-k stores the logits anyway. And a softcap's slope needs the student's logits
-    # far below their maximum too, where the teacher may have gradient, and where the kept exponents are coarse.
+    """Whether forward's one matmul serves both heads and sums their divergence. Or else each stores fp32 logits."""
+    # A softcap's slope needs the student's logits far below their maximum too, where the teacher may have gradient,
+    # and where the kept exponents are coarse. And the reverse KL's gaps can be beyond the range of fp16.
+    can_keep = options.softcap is None and (options.beta, options.dtype) != (REVERSE_KL, torch.float16)
     return (
         options.fused
-        and options.beta in (FORWARD_KL, REVERSE_KL)
+        and options.beta in (FORWARD_KL, REVERSE_KL)  # a mixture has no chain rule
         and options.dtype == options.teacher_dtype
-        and options.top_k <= 1
-        and not (keep and options.softcap is not None)
+        and options.top_k <= 1  # more would store the logits anyway
+        and (can_keep or not keep)
     )
 
 
@@ -45,5 +48,5 @@ def forward_chunks(inputs: Inputs, options: Options, kept: bool = False) -> list
     """The chunks of a forward pass. There is just one without a teacher, or if its logits are `kept` as a whole."""
     if options.beta is None or kept:
         return [slice(0, inputs.token_count)]
-    # Tiles leave up to ten fp32 sums for every 128 logits.
+    # A tile of at least 128 logits leaves up to ten fp32 numbers: both heads' partial sums, top-1, and the KL's terms.
     return _equal_chunks(inputs, options, TEACHER_BYTES, 10 * 4 / 128 if compares_in_tiles(options, keep=False) else 8)

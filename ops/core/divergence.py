@@ -68,11 +68,16 @@ def divergence_of(kls: KLs, beta: float) -> Tensor:
     return (1 - beta) * kls.student + beta * kls.teacher
 
 
+def _excess(ratio: Tensor, kl: Tensor) -> Tensor:
+    """For a one-hot student the two are equal but for rounding, which a low temperature would magnify."""
+    return torch.where((ratio - kl).abs() < kl * 2**-21, 0, ratio - kl)
+
+
 def gradient_term(pair: Pair, student_kl: Tensor, beta: float) -> Tensor:
     """The derivative of the divergence by the student's z."""
     if beta == REVERSE_KL:
-        return pair.p * (pair.r - student_kl)
+        return pair.p * _excess(pair.r, student_kl)
     if beta == FORWARD_KL:  # p − q
         return torch.where(pair.r > 0, -pair.p, pair.q) * (-pair.r.abs()).expm1()
     student_ratio, _ = _log_ratios_to_mixture(pair.r, beta)
-    return (1 - beta) * pair.p * (student_ratio - student_kl)
+    return (1 - beta) * pair.p * _excess(student_ratio, student_kl)

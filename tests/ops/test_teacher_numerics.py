@@ -197,3 +197,40 @@ def test_a_tiny_temperature(backend, divergence):
     options = {"teacher": make_teacher(), "divergence": divergence, "temperature": 1e-8}
     got = linear_logprobs(*make(), backend=backend, **options).divergence
     torch.testing.assert_close(got.double(), oracle(*make(), **options).divergence, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("divergence", ["reverse_kl", 0.3])
+@pytest.mark.parametrize("temperature", [1e-4, 1e-8])
+@pytest.mark.parametrize("function", [linear_logprobs, in_one_pass])
+def test_a_one_hot_student_has_no_gradient(backend, function, temperature, divergence):
+    options = {
+        "teacher": make_teacher((20,), 37, 601, torch.bfloat16),
+        "temperature": temperature,
+        "divergence": divergence,
+    }
+    _, grads = run(function, *make((20,), 50, 601, torch.bfloat16), total, backend=backend, **options)
+    assert max(grad.abs().max().item() for grad in grads) < 1e-20
+
+
+@pytest.mark.parametrize(("bias", "scale"), [(-40.0, 1.0), (-3.0, 1e-6)])
+def test_a_gap_beyond_the_range_of_fp16(bias, scale):
+    """The teacher bans rows with a large finite bias. Clamping the gap would pass only the first case."""
+    banned = torch.arange(300, device=DEVICE) % 7 == 0
+    options = {"teacher": make_teacher(dtype=torch.float16, bias=-1e9 * banned), "bias": bias * banned}
+    check_both_functions(make(dtype=torch.float16), lambda out: scale * out.divergence, 1e-3, 1e-4, **options)
+
+
+def test_a_nan_of_a_teacher_that_is_only_a_metric():
+    head, teacher = make(dtype=torch.bfloat16), make_teacher(dtype=torch.bfloat16)
+    teacher.hidden[3] = torch.nan
+    options = {"teacher": teacher, "divergence": "forward_kl", "backend": "fused"}
+    _, grads = run(in_one_pass, *head, loss_fn=lambda out: out.log_probs, **options)
+    assert_grads(grads, run(oracle, *head, lambda out: out.log_probs.sum())[1], GRAD_TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_flat_heads_that_differ_in_their_top_row(dtype):
+    hidden, weight, labels = make((20,), 50, 601, dtype)
+    head, top = (hidden * 0.001, weight, labels), torch.arange(601, device=DEVICE) == 7
+    options = {"teacher": Teacher(*head[:2], 0.33 * top), "bias": 0.2 * top, "divergence": "forward_kl"}
+    check_both_functions(head, lambda out: 1000 * out.divergence, min(4e-3, GRAD_TOLERANCE[dtype]), 1e-2, **options)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ....kernels.backward.slab import pin, recompute_slab
 from ....kernels.backward.teacher_slab import Formula, StoredLogits, recompute_pair, slab_from_logits, store_logits
 from ....kernels.constants import SLOT_MULTIPLE, ceil_div, round_up, runs
+from ....kernels.matmul.gather import padding_to_gather
 from ....kernels.matmul.tiles import Tiles, target_of
 from ....kernels.operands import aligned, empty_logits, empty_operand
 from ....kernels.packing import Slots
@@ -48,7 +49,7 @@ def _slab_width(most: int, step: int, vocab_rows: int, h: int, tiles: Tiles, pro
 
 
 def _stores_logits(heads: list[Head]) -> bool:
-    """One matmul cannot serve a student and a teacher of different dtypes. Each then stores its logits in fp32."""
+    """In backward one matmul serves both heads for any divergence, unless their dtypes differ."""
     return heads[0].hidden.dtype != heads[-1].hidden.dtype
 
 
@@ -64,7 +65,7 @@ def _size(heads: list[Head], options: Options, may_skip: bool) -> _Size:
         band_rows = band_rows_of(options)
         bands = ceil_div(options.real_rows, band_rows)
         # Its matmuls gather the hidden states, so the slab can also have the place of their packed copy.
-        left = budget - PLAN_BYTES * bands * slot_count + (0 if h % 16 else hidden_bytes)
+        left = budget - PLAN_BYTES * bands * slot_count + (0 if padding_to_gather(h) else hidden_bytes)
         if left >= band_rows * row_bytes:  # or else no band fits, and backward is exact
             # Full waves matter only where little is skipped. Elsewhere few slabs do.
             return _Size(_slab_width(left // row_bytes, band_rows, bands * band_rows, *waves, enough=0.9), banded=True)

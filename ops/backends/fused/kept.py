@@ -3,7 +3,7 @@
 from typing import Any
 
 from ....kernels.backward.exponentials import factors_of
-from ....kernels.backward.kept import close_up, slab_from_exponents
+from ....kernels.backward.kept_slab import close_up, slab_from_exponents
 from ....kernels.backward.slab import pin, recompute_slab
 from ....kernels.backward.teacher_slab import Formula, StoredLogits, slab_from_logits
 from ....kernels.forward.pair_scan import ComparedTiles
@@ -47,8 +47,8 @@ def values_from_kept(
         formula = Formula(coefficients, divergence, options.softcap, placement.listing)
         slab_from_logits(StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot), formula, slab)
     else:
-        kept, gaps = (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
-        slab = kept.exponents.view(options.dtype)
-        slab_from_exponents(kept, gaps, slots, coefficients, divergence, options.softcap, head.tiles, slab)
+        student, gaps = (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
+        slab = student.exponents.view(options.dtype)
+        slab_from_exponents(student, gaps, slots, coefficients, divergence, options.softcap, head.tiles, slab)
     pin(aligned(grad.pin_ids), aligned(grad.pin_values), placement.listing, options.first_id, slab)
     return StoredValues(slab, unscale, placement, head.weight, head.tiles)

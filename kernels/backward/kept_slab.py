@@ -16,7 +16,7 @@ from ..forward.pair_scan import KeptGaps
 from ..forward.scan import KeptExponents
 from ..launcher import launch
 from ..matmul.tiles import INTERPRETED, Tiles
-from ..numerics import LN_2, narrow
+from ..numerics import LOG2_E, narrow
 from ..packing import Slots, of_token
 from ..transform import softcap_slope
 from .coefficients import (
@@ -104,8 +104,10 @@ def _from_exponents(
         below = tl.load(kept.exponents + source * stride + columns, mask=inside, other=0).to(tl.float32)
         if gaps is not None:
             gap = tl.load(gaps.gaps + source * stride + columns, mask=inside, other=0).to(tl.float32)
+            center = _spread(gaps.centers, source, live, first, m_stride, PIECE_WIDTH, BLOCK_COLUMNS)
             if gaps.KIND == FORWARD_KL:
-                below, teacher_below = below + tl.minimum(gap, 0), below - tl.maximum(gap, 0)
+                teacher_below = below - (tl.maximum(gap, 0) + center) * LOG2_E
+                below += tl.where(gap < 0, gap, 0) * LOG2_E  # a NaN of the teacher's must not get in here
 
         per_token, m = load_coefficients(coefficients, token), tl.load(kept.m + at_tile, mask=live, other=0)
         rate, maximum = per_token.rate, per_token.maximum
@@ -115,12 +117,11 @@ def _from_exponents(
             teacher_m = tl.load(gaps.teacher_m + at_tile, mask=live, other=0)
             loaded = load_divergence(divergence, per_token, token)
             maxima = compare(m, teacher_m, rate, loaded.normalizers)
-            p = maxima.p * tl.exp2(below)
+            p, r = maxima.p * tl.exp2(below), gap + (center + maxima.r)
             if divergence.KIND == FORWARD_KL:
-                pair = Pair(p, maxima.q * tl.exp2(teacher_below), gap * LN_2 + maxima.r)
+                pair = Pair(p, maxima.q * tl.exp2(teacher_below), r)
             else:
-                center = _spread(gaps.centers, source, live, first, m_stride, PIECE_WIDTH, BLOCK_COLUMNS)
-                pair = Pair(p, p, tl.where(p == 0, 0, gap + (center + maxima.r)))  # this gradient does not use q
+                pair = Pair(p, None, tl.where(p == 0, 0, r))
             dx += divergence_part(divergence, loaded, pair)
         if softcap is not None:
             dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
