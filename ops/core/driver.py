@@ -108,7 +108,7 @@ class Driver:
         if not slab.closes_rows:
             shape = rows.stop - rows.start, self._wanted.hidden_shape[1]
             total = self._weight_tensor().new_empty(shape, dtype=torch.float32) if earlier is None else earlier
-            slab.values.weight_grad(Destination(total, base=earlier))  # this is faster than atomic adds
+            slab.values.weight_grad(Destination(total, add=earlier is not None))
             self._weight_sum = total
             return
         self._weight = self._weight or self._weight_destination(self._options.real_rows)

@@ -80,13 +80,13 @@ def test_skip_mass(whole_vocabulary, skip_mass, tolerances):
 
 
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.5])
-def test_a_teacher_at_a_mean_kl_near_1e_4(case, backend, divergence):
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_teacher_at_a_mean_kl_near_1e_4(case, backend, divergence, passes):
     (hidden, weight, labels), options, _, _ = case
     teacher = Teacher(hidden, weight, bias=0.05 * rand(len(weight)))
     options = options | {"teacher": teacher, "divergence": divergence}
-    out, grads = run(
-        linear_logprobs, hidden, weight, labels, lambda out: out.divergence.sum(), backend=backend, **options
-    )
+    function = linear_logprobs if passes == 2 else lambda *a, **k: linear_token_loss(*a, lambda x: x.divergence, **k)
+    out, grads = run(function, hidden, weight, labels, lambda out: out.divergence.sum(), backend=backend, **options)
     want, want_grads = run(oracle, hidden, weight, labels, lambda out: out.divergence.sum(), **options)
     errors = [
         relative_error(a, b) for a, b in zip((out.divergence, *grads), (want.divergence, *want_grads), strict=True)

@@ -118,10 +118,12 @@ def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, opti
 
 
 @pytest.mark.parametrize(("n", "skip_mass"), [(48, 0.0), (700, 0.0), (9000, 0.0), (9000, 0.01)])
-def test_the_same_bits_beside_another_stream(n, skip_mass):
-    """Some blocks then get no processor. The others draw their tiles, and take turns without them."""
-    *args, bias = peaked(n, 1024, 50257)
-    step = partial(run, linear_logprobs, *args, total_loss, bias=bias, skip_mass=skip_mass)
+@pytest.mark.parametrize("with_teacher", [False, True])
+def test_the_same_bits_beside_another_stream(n, skip_mass, with_teacher):
+    """Some blocks then get no processor. The others draw their tiles, and never wait for the absent ones."""
+    *args, bias = peaked(n, 2048, 50257)
+    teacher = Teacher(args[0].roll(1, 0), args[1], bias) if with_teacher else None
+    step = partial(run, linear_logprobs, *args, bias=bias, skip_mass=skip_mass, teacher=teacher)
     alone, _ = step(), step()
     with holding_processors(16, expected_seconds=30):
         beside = [step() for _ in range(3)]

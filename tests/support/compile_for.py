@@ -59,7 +59,7 @@ def calls(n=200):
     teacher = logitless.Teacher(*(x.detach() for x in head(torch.bfloat16)))
     out = logitless.linear_logprobs(*head(torch.bfloat16), labels, teacher=teacher, skip_mass=0.01, mean_logit=True)
     (out.divergence + out.mean_logit).sum().backward()
-    for divergence in "forward_kl", 0.5:
+    for divergence in "reverse_kl", "forward_kl", 0.5:
         options = {"teacher": teacher, "divergence": divergence, "mean_logit": True}
         logitless.linear_token_loss(*head(torch.bfloat16), labels, lambda x: x.divergence, **options)
 

@@ -48,6 +48,7 @@ def values_from_kept(
         slab_from_logits(StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot), formula, slab)
     else:
         student, gaps = (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
+        assert student is not None
         slab = student.exponents.view(options.dtype)
         slab_from_exponents(student, gaps, slots, coefficients, divergence, options.softcap, head.tiles, slab)
     pin(aligned(grad.pin_ids), aligned(grad.pin_values), placement.listing, options.first_id, slab)
