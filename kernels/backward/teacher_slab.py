@@ -29,11 +29,10 @@ _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
 
 
 class Formula(NamedTuple):
-    """All that turns the two heads' logits into the slab."""
+    """What turns the two heads' logits into the slab, but for the slope of the student's softcap."""
 
     coefficients: Coefficients
     divergence: DivergenceCoefficients | None  # None if it has no gradient
-    softcap: Any  # the student's
     listing: Listing
 
 
@@ -45,13 +44,13 @@ def _load_tokens(formula: Formula, token: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _gradient(formula: Formula, loaded: tl.tuple, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def _gradient(formula: Formula, softcap: tl.tensor, loaded: tl.tuple, x: tl.tensor, y: tl.tensor) -> tl.tensor:
     per_token, divergence = loaded
     dx = apply_coefficients(formula.coefficients, per_token, (x - per_token.maximum) * per_token.rate)
     if formula.divergence is not None:
         dx += divergence_part(formula.divergence, divergence, compare(x, y, per_token.rate, divergence.normalizers))
-    if formula.softcap is not None:
-        dx *= softcap_slope(x, formula.softcap)
+    if softcap is not None:
+        dx *= softcap_slope(x, softcap)
     return dx
 
 
@@ -78,7 +77,7 @@ def _start_tile(args: _Arguments, first: Tile) -> tl.tuple:
 
 @triton.jit
 def _from_products(args: _Arguments, loaded: tl.tuple, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
-    return _gradient(args.formula, loaded, x, y), loaded
+    return _gradient(args.formula, args.student.softcap, loaded, x, y), loaded
 
 
 def recompute_pair(
@@ -131,6 +130,7 @@ class StoredLogits(NamedTuple):
 def _from_stored(
     logits: StoredLogits,
     formula: Formula,
+    softcap: tl.tensor,
     slab: tl.tensor,
     vocab_rows: tl.int32,
     logits_stride: int,
@@ -152,12 +152,12 @@ def _from_stored(
             live = (token >= 0) & (columns < stop)
             x = tl.load(logits.student + rows.to(tl.int64) * logits_stride + columns, mask=live, other=0)
             y = tl.load(logits.teacher + teacher_rows.to(tl.int64) * logits_stride + columns, mask=live, other=0)
-            dx = narrow(_gradient(formula, loaded, x, y), slab.dtype.element_ty)
+            dx = narrow(_gradient(formula, softcap, loaded, x, y), slab.dtype.element_ty)
             tl.debug_barrier()
             tl.store(slab + rows.to(tl.int64) * slab_stride + columns, dx, mask=columns < stop)
 
 
-def slab_from_logits(logits: StoredLogits, formula: Formula, slab: Tensor) -> None:
+def slab_from_logits(logits: StoredLogits, formula: Formula, softcap: Any, slab: Tensor) -> None:
     """Without bands, `slab` may lie over the student's logits: a block walks along its rows, and reads ahead."""
     block_rows = 128 if INTERPRETED else 1  # the interpreter pays by the block
     launch(
@@ -165,6 +165,7 @@ def slab_from_logits(logits: StoredLogits, formula: Formula, slab: Tensor) -> No
         (slab.shape[0] // block_rows, ceil_div(slab.shape[1], formula.listing.band_rows)),
         logits,
         formula,
+        softcap,
         slab,
         slab.shape[1],
         logits.student.stride(0),

@@ -59,8 +59,8 @@ def calls(n=200):
     teacher = logitless.Teacher(*(x.detach() for x in head(torch.bfloat16)))
     out = logitless.linear_logprobs(*head(torch.bfloat16), labels, teacher=teacher, skip_mass=0.01, mean_logit=True)
     (out.divergence + out.mean_logit).sum().backward()
-    for divergence in "reverse_kl", "forward_kl", 0.5:
-        options = {"teacher": teacher, "divergence": divergence, "mean_logit": True}
+    for divergence, softcap in ("reverse_kl", None), ("forward_kl", None), (0.5, 30.0):
+        options = {"teacher": teacher, "divergence": divergence, "mean_logit": True, "softcap": softcap}
         logitless.linear_token_loss(*head(torch.bfloat16), labels, lambda x: x.divergence, **options)
 
 

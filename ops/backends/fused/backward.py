@@ -119,7 +119,7 @@ def _fill(heads: list[Head], placement: Placement, formula: Formula, stored: Sto
     else:
         for head, states, out in zip(heads, hidden, (stored.student, stored.teacher), strict=True):
             store_logits(states, head.weight, extent, head.transform, head.tiles, out)
-        slab_from_logits(stored, formula, slab)
+        slab_from_logits(stored, formula, transform.softcap, slab)
 
 
 def _recomputed_slabs(inputs: Inputs, options: Options, grad: LogitGrad) -> Iterator[Slab]:
@@ -142,9 +142,7 @@ def _recomputed_slabs(inputs: Inputs, options: Options, grad: LogitGrad) -> Iter
         parts, width = [head.rows(vocab_rows) for head in heads], vocab_rows.stop - vocab_rows.start
         values, placement = buffer if width == size.width else buffer[:, :width], layout.enter(slab)
         with on_device_of(hidden):
-            _fill(
-                parts, placement, Formula(coefficients, divergence, options.softcap, placement.listing), stored, values
-            )
+            _fill(parts, placement, Formula(coefficients, divergence, placement.listing), stored, values)
             pin(*pins, placement.listing, options.first_id + vocab_rows.start, values)
         # The first of several slabs adds to zeros, like the others. Writing would be one more kernel to compile.
         is_only_term = len(all_rows) == 1 and not size.banded

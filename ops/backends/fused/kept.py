@@ -44,8 +44,8 @@ def values_from_kept(
         logits, earlier = kept.student
         slab = logits.view(options.dtype)[:, : options.real_rows]
         close_up(logits, earlier, slots)
-        formula = Formula(coefficients, divergence, options.softcap, placement.listing)
-        slab_from_logits(StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot), formula, slab)
+        stored = StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot)
+        slab_from_logits(stored, Formula(coefficients, divergence, placement.listing), options.softcap, slab)
     else:
         student, gaps = (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
         assert student is not None
