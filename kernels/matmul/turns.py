@@ -17,7 +17,9 @@ EXTENT_WORDS = 7  # the first two describe the work
 _ARRIVED, _WAY, _DRAWN, _LOADED, _FINISHED = map(tl.constexpr, range(2, EXTENT_WORDS))
 _ROTATE, _DRAW = tl.constexpr(1), tl.constexpr(2)
 _POLLS = tl.constexpr(16)  # each takes about half a microsecond
-_PACED_STEPS = tl.constexpr(32)  # with fewer steps along K, a wave's operands stay in L2 whatever the blocks do
+# Blocks keep pace from this many steps along K. With fewer, a wave's operands stay in L2 anyway. For a gradient it
+# takes more to be worth it, since all blocks then write their tiles at the same moment.
+_PACED_STEPS, _PACED_GRADIENT_STEPS = tl.constexpr(32), tl.constexpr(256)
 
 
 @triton.jit
@@ -51,13 +53,14 @@ def agree_on_way(work: tl.tuple, FORM: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def keep_pace(work: tl.tuple, way: tl.tensor, in_rotation: tl.tensor) -> None:
+def keep_pace(work: tl.tuple, way: tl.tensor, in_rotation: tl.tensor, FORM: tl.tuple) -> None:
     """Call it after loading a tile. Waits until all blocks have loaded theirs, unless `in_rotation` is no tile.
 
     The tiles of a wave share their operands through L2, which holds only some of a large K. Blocks that drifted apart
     would each read them from memory. In rotation all blocks are running, so this cannot deadlock.
     """
-    if (way == _ROTATE) & (work.k_steps + work.teacher_steps >= _PACED_STEPS):
+    LEAST: tl.constexpr = _PACED_GRADIENT_STEPS if FORM.gradient else _PACED_STEPS
+    if (way == _ROTATE) & (work.k_steps + work.teacher_steps >= LEAST):
         earlier_waves = tl.where(in_rotation < work.tiles, in_rotation - tl.program_id(0), 0)
         loaded = tl.atomic_add(work.extent + _LOADED, 1, sem="relaxed") + 1
         while loaded < earlier_waves:

@@ -121,7 +121,7 @@ def load(
             turn = _load_steps(first, second, ring, turn, task, task.k_steps, False, FORM, TILES)
         else:
             turn = _load_steps(a, b, ring, turn, task, task.k_steps, FORM.gathers, FORM, TILES)
-        keep_pace(work, way, tile + gl.num_programs(0))
+        keep_pace(work, way, tile + gl.num_programs(0), FORM)
         tile = take_tile(work, way, tile + gl.num_programs(0))
     announce_tile(ring, turn, tile, TILES)
     mbarrier.arrive(ring.full.index(turn % TILES.stages))
