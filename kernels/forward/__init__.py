@@ -1,4 +1,5 @@
-"""From hidden states to per-token statistics: `scan` reduces each tile of logits, and `merge` joins the tiles.
+"""From hidden states to per-token statistics: `reduction` reduces each tile of logits, and `merge` joins the tiles.
 
-`top_k`, `pick`, `band_mass` and `kl_sums` each serve one option.
+`scan` runs one head's matmul, and `pair_scan` a student's with its teacher's. `tile_kls` and `kl_sums` give the
+divergences. `top_k`, `pick` and `band_mass` each serve one option.
 """

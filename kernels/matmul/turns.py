@@ -1,6 +1,6 @@
 """How the blocks of a launch share its tiles, and take turns where several tiles add to the same output.
 
-If all blocks get a processor at once, they take the tiles in rotation, and at a large K they keep pace with each other.
+If all blocks get a processor at once, they take the tiles in rotation; on Hopper, at a large K, they also keep pace.
 Otherwise each draws its next tile from a counter, so that a block which waits for a processor holds up no tile.
 
 Tiles that wait for each other are always drawn. Every earlier tile is then in the hands of a running block, so waiting

@@ -1,4 +1,4 @@
-"""The forward pass with a teacher: both heads make the logits of one chunk of tokens at a time.
+"""The forward pass with a teacher: both heads score one chunk of tokens at a time.
 
 A KL obeys a chain rule. So each rank sums it as if its own rows were the whole vocabulary, and the one all-gather is
 enough to put the ranks together. A mixture has no such rule: it needs the true probabilities, and with several ranks

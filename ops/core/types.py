@@ -75,7 +75,7 @@ class Options(NamedTuple):
 def teacher_call(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
     """The same call with the teacher's head in the student's place.
 
-    It computes the same sums, needed or not, so that the same kernel runs and equal heads get equal bits.
+    Run alone, it computes the same sums, needed or not, so that the same kernel runs and equal heads get equal bits.
     """
     assert inputs.teacher_hidden is not None
     head = inputs._replace(hidden=inputs.teacher_hidden, weight=inputs.teacher_weight, bias=inputs.teacher_bias)
