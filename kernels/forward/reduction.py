@@ -32,7 +32,7 @@ class Wanted(NamedTuple):
 class Reduced(NamedTuple):
     sums: Tensor  # the stacked PartialSums, [fields, N]
     band_mass: Tensor | None  # [bands, N]: each band's part of the sums' s
-    tops: list[Top]  # one for each piece of the vocabulary, in order
+    tops: list[Top]  # one for each part of the vocabulary, in order
 
 
 class Arguments(NamedTuple):
@@ -119,7 +119,7 @@ def bytes_per_slot(wanted: Wanted, tile_count: int) -> int:
 class Reduction:
     """The buffers of one head's pass, which goes through the slots in chunks of `size`.
 
-    With `logits` the epilogue also stores them there, and the vocabulary goes through in pieces of that width.
+    With `logits` the epilogue also stores them there, and the vocabulary goes through in parts of that width.
     """
 
     def __init__(
@@ -144,32 +144,32 @@ class Reduction:
             logit_sum=new(shape) if wanted.mean_logit else None,
         )
         width = vocab_rows if logits is None else logits.shape[1]
-        self.pieces = runs(vocab_rows, width)
+        self.parts = runs(vocab_rows, width)
         self._candidates = empty_candidates(slots.rate, (ceil_div(width, tiles.n), size), wanted.top_k, logits)
         self.result = Reduced(
             sums=new(len(PartialSums._fields), token_count),
             band_mass=None if wanted.band_rows is None else new(ceil_div(vocab_rows, wanted.band_rows), token_count),
-            tops=[empty_top(slots.rate, token_count, wanted.top_k) for _ in self.pieces if wanted.top_k],
+            tops=[empty_top(slots.rate, token_count, wanted.top_k) for _ in self.parts if wanted.top_k],
         )
 
-    def arguments(self, chunk: slice, piece: int = 0) -> Arguments:
-        """Those with which a matmul over this chunk and piece fills their part of the sums."""
+    def arguments(self, chunk: slice, part: int = 0) -> Arguments:
+        """Those with which a matmul over this chunk and part fills their share of the sums."""
         label, rate, transform, sums = self._slots.label, self._slots.rate, self._transform, self.tile_sums
         if chunk.start:
             label, rate = label[chunk], rate[chunk]
-        if piece:
-            rows = self.pieces[piece]
+        if part:
+            rows = self.parts[part]
             first_tile = rows.start // self._tile_width
             sums = PartialSums(*(x if x is None or x.dim() == 1 else x[first_tile:] for x in sums))
             label, transform = label - rows.start, transform_of_rows(transform, rows)
         return Arguments(label, rate, transform, sums, sums.m.shape[1], self._candidates)
 
-    def finish(self, chunk: slice, piece: int = 0) -> None:
-        """Call it after that matmul. A chunk's last piece completes its tokens in `result`."""
-        (sums, band_mass, tops), slots, rows = self.result, self._slots, self.pieces[piece]
+    def finish(self, chunk: slice, part: int = 0) -> None:
+        """Call it after that matmul. A chunk's last part completes its tokens in `result`."""
+        (sums, band_mass, tops), slots, rows = self.result, self._slots, self.parts[part]
         if tops:
-            select_top(self._candidates, slots, chunk, rows, self._tile_width, tops[piece])
-        if piece == len(self.pieces) - 1:
+            select_top(self._candidates, slots, chunk, rows, self._tile_width, tops[part])
+        if part == len(self.parts) - 1:
             merge_tiles(self.tile_sums, slots, chunk, rows.stop, sums)
             if self._band_rows is not None and band_mass is not None:
                 maximum = aligned(sums[rows_of(PartialSums).m])

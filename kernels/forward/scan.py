@@ -77,8 +77,8 @@ def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, tiles: Tiles)
     return most - most % (group if most >= group else SLOT_MULTIPLE)
 
 
-def _piece_width(slot_count: int, vocab_rows: int, tiles: Tiles) -> int:
-    """Top-k stores the logits. Where a chunk's would not fit, it takes the vocabulary in equal pieces."""
+def _part_width(slot_count: int, vocab_rows: int, tiles: Tiles) -> int:
+    """Top-k stores the logits. Where a chunk's would not fit, it takes the vocabulary in equal parts."""
     most = max(1, TOP_K_BYTES // (4 * min(slot_count, _LEAST_SLOTS) * tiles.n)) * tiles.n
     return round_up(ceil_div(vocab_rows, ceil_div(vocab_rows, most)), tiles.n)
 
@@ -92,7 +92,7 @@ def scan(
     if keep == "logits":
         logits = empty_logits(hidden, size, vocab_rows)
     elif wanted.top_k > 1:
-        width = _piece_width(slot_count, vocab_rows, tiles)
+        width = _part_width(slot_count, vocab_rows, tiles)
         size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, tiles)
         logits = empty_logits(hidden, size, width)
     elif not keep:
@@ -112,10 +112,10 @@ def scan(
     for chunk in runs(slot_count, size):
         used = chunk.stop - chunk.start
         packed = pack(hidden, slots, tiles.tma, chunk.start, buffer if used == size else buffer[:used])
-        for piece, rows in enumerate(reduction.pieces):
-            epilogue = Epilogue(load_tokens, after, reduction.arguments(chunk, piece))
+        for part, rows in enumerate(reduction.parts):
+            epilogue = Epilogue(load_tokens, after, reduction.arguments(chunk, part))
             matmul(LOGITS, packed, weight[rows], slots, epilogue, tiles, None if out is None else out[chunk, rows])
-            reduction.finish(chunk, piece)
+            reduction.finish(chunk, part)
         if keep == "exponents" and size < slot_count:
             kept.m[:, chunk] = reduction.tile_sums.m[:, :used]
     return reduction.result, kept

@@ -20,7 +20,7 @@ class Top(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """What the forward pass leaves for the merge, over one piece of the vocabulary. None is compiled out."""
+    """What the forward pass leaves for the merge, over one part of the vocabulary. None is compiled out."""
 
     best: Any  # [tiles, slots]: each tile's greatest logit
     best_column: Any  # [tiles, slots]: where that is; enough for K = 1
