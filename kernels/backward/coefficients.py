@@ -22,7 +22,7 @@ class Coefficients(NamedTuple):
 
 
 class DivergenceCoefficients(NamedTuple):
-    """What the divergence's part of the gradient needs. All but the last two are vectors over the tokens."""
+    """What the divergence's part of the gradient needs. All but the last are vectors over the tokens."""
 
     weight: Any  # the divergence's upstream gradient, times the slope from W·h to z
     student_kl: Any
@@ -30,7 +30,6 @@ class DivergenceCoefficients(NamedTuple):
     teacher_maximum: Any
     teacher_log_sum: Any
     mixture: Mixture
-    KIND: Any
 
 
 class Listing(NamedTuple):
@@ -100,7 +99,9 @@ def load_divergence(given: DivergenceCoefficients, loaded: Coefficients, token: 
 
 
 @triton.jit
-def divergence_part(given: DivergenceCoefficients, loaded: TokenDivergence, pair: Pair) -> tl.tensor:
+def divergence_part(
+    given: DivergenceCoefficients, loaded: TokenDivergence, pair: Pair, KIND: tl.constexpr
+) -> tl.tensor:
     """What to add to that gradient. An infinite divergence that the loss ignores adds nothing."""
-    term = gradient_term(pair, loaded.student_kl, given.mixture, given.KIND)
+    term = gradient_term(pair, loaded.student_kl, given.mixture, KIND)
     return tl.where(loaded.weight == 0, 0, loaded.weight * term)

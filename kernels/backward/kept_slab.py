@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
-from ..divergence import FORWARD_KL, Pair, compare
+from ..divergence import FORWARD_KL, Pair, compare, kind_of
 from ..forward.pair_scan import KeptGaps
 from ..forward.scan import KeptExponents
 from ..launcher import launch
@@ -83,6 +83,7 @@ def _from_exponents(
     slab: tl.tensor,
     stride: int,
     m_stride: int,
+    KIND: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
     PIECE_WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -105,7 +106,7 @@ def _from_exponents(
         if gaps is not None:
             gap = tl.load(gaps.gaps + source * stride + columns, mask=inside, other=0).to(tl.float32)
             center = _spread(gaps.centers, source, live, first, m_stride, PIECE_WIDTH, BLOCK_COLUMNS)
-            if gaps.KIND == FORWARD_KL:
+            if KIND == FORWARD_KL:
                 teacher_below = below - (tl.maximum(gap, 0) + center) * LOG2_E
                 below += tl.where(gap < 0, gap, 0) * LOG2_E  # a NaN of the teacher's must not get in here
 
@@ -118,11 +119,11 @@ def _from_exponents(
             loaded = load_divergence(divergence, per_token, token)
             maxima = compare(m, teacher_m, rate, loaded.normalizers)
             p, r = maxima.p * tl.exp2(below), gap + (center + maxima.r)
-            if divergence.KIND == FORWARD_KL:
+            if KIND == FORWARD_KL:
                 pair = Pair(p, maxima.q * tl.exp2(teacher_below), r)
             else:
                 pair = Pair(p, None, tl.where(p == 0, 0, r))
-            dx += divergence_part(divergence, loaded, pair)
+            dx += divergence_part(divergence, loaded, pair, KIND)
         if softcap is not None:
             dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
         dx = narrow(dx, slab.dtype.element_ty)
@@ -136,6 +137,7 @@ def slab_from_exponents(
     slots: Slots,
     coefficients: Coefficients,
     divergence: DivergenceCoefficients | None,
+    beta: float | None,
     softcap: Any,
     tiles: Tiles,
     slab: Tensor,
@@ -154,6 +156,7 @@ def slab_from_exponents(
         slab,
         slab.stride(0),
         kept.m.stride(0),
+        KIND=None if beta is None else kind_of(beta),
         TILE_WIDTH=tiles.n,
         PIECE_WIDTH=tiles.n // tiles.pieces,
         BLOCK_ROWS=block_rows,

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
-from ..divergence import compare
+from ..divergence import compare, kind_of
 from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, Hidden, matmul
 from ..matmul.schedule import LOGITS, Tile, pointers_to
@@ -36,6 +36,11 @@ class Formula(NamedTuple):
     listing: Listing
 
 
+def _kind(formula: Formula) -> tl.constexpr | None:
+    """It travels beside the formula, since Triton can forget a constant in a nested tuple."""
+    return None if formula.divergence is None else kind_of(formula.divergence.mixture.teacher)
+
+
 @triton.jit
 def _load_tokens(formula: Formula, token: tl.tensor) -> tl.tuple:
     per_token = load_coefficients(formula.coefficients, token)
@@ -44,11 +49,14 @@ def _load_tokens(formula: Formula, token: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _gradient(formula: Formula, softcap: tl.tensor, loaded: tl.tuple, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def _gradient(
+    formula: Formula, softcap: tl.tensor, loaded: tl.tuple, x: tl.tensor, y: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
     per_token, divergence = loaded
     dx = apply_coefficients(formula.coefficients, per_token, (x - per_token.maximum) * per_token.rate)
     if formula.divergence is not None:
-        dx += divergence_part(formula.divergence, divergence, compare(x, y, per_token.rate, divergence.normalizers))
+        pair = compare(x, y, per_token.rate, divergence.normalizers)
+        dx += divergence_part(formula.divergence, divergence, pair, KIND)
     if softcap is not None:
         dx *= softcap_slope(x, softcap)
     return dx
@@ -58,6 +66,7 @@ class _Arguments(NamedTuple):
     student: Transform
     teacher: Transform
     formula: Formula
+    KIND: Any
 
 
 @triton.jit
@@ -77,7 +86,7 @@ def _start_tile(args: _Arguments, first: Tile) -> tl.tuple:
 
 @triton.jit
 def _from_products(args: _Arguments, loaded: tl.tuple, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
-    return _gradient(args.formula, args.student.softcap, loaded, x, y), loaded
+    return _gradient(args.formula, args.student.softcap, loaded, x, y, args.KIND), loaded
 
 
 def recompute_pair(
@@ -90,9 +99,8 @@ def recompute_pair(
     slab: Tensor,
 ) -> None:
     """Each list is the student's, then the teacher's. The two heads have one dtype."""
-    epilogue = Epilogue(
-        _nothing, _logits, _Arguments(transforms[0], transforms[1], formula), _start_tile, _from_products
-    )
+    args = _Arguments(transforms[0], transforms[1], formula, _kind(formula))
+    epilogue = Epilogue(_nothing, _logits, args, _start_tile, _from_products)
     matmul(LOGITS, hiddens[0], weights[0], extent, epilogue, tiles, slab, teacher=(hiddens[1], weights[1]))
 
 
@@ -135,6 +143,7 @@ def _from_stored(
     vocab_rows: tl.int32,
     logits_stride: int,
     slab_stride: int,
+    KIND: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
@@ -152,7 +161,7 @@ def _from_stored(
             live = (token >= 0) & (columns < stop)
             x = tl.load(logits.student + rows.to(tl.int64) * logits_stride + columns, mask=live, other=0)
             y = tl.load(logits.teacher + teacher_rows.to(tl.int64) * logits_stride + columns, mask=live, other=0)
-            dx = narrow(_gradient(formula, softcap, loaded, x, y), slab.dtype.element_ty)
+            dx = narrow(_gradient(formula, softcap, loaded, x, y, KIND), slab.dtype.element_ty)
             tl.debug_barrier()
             tl.store(slab + rows.to(tl.int64) * slab_stride + columns, dx, mask=columns < stop)
 
@@ -170,6 +179,7 @@ def slab_from_logits(logits: StoredLogits, formula: Formula, softcap: Any, slab:
         slab.shape[1],
         logits.student.stride(0),
         slab.stride(0),
+        KIND=_kind(formula),
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=256 if INTERPRETED else 2048,
         num_warps=8,

@@ -37,7 +37,6 @@ class KeptGaps(NamedTuple):
     centers: Any  # [pieces of all tiles, slots]
     teacher_m: Any  # [tiles, slots]
     stride: Any  # of the gaps and the exponents
-    KIND: Any
 
 
 class ComparedTiles(NamedTuple):
@@ -149,7 +148,6 @@ def scan_pair(
             centers=m.new_empty(tiles.pieces * m.shape[0], slot_count),
             teacher_m=teacher.tile_sums.m,
             stride=stride,
-            KIND=kind,
         )
 
     chunk = slice(0, slot_count)

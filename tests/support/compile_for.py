@@ -64,6 +64,14 @@ def calls(n=200):
         logitless.linear_token_loss(*head(torch.bfloat16), labels, lambda x: x.divergence, **options)
 
 
+def forgettable_constants(value, depth=0):
+    """Triton turns a constant inside a nested tuple into None after a branch or a loop. The integer 1 is a constant."""
+    if isinstance(value, tuple):
+        return [constant for x in value for constant in forgettable_constants(x, depth + 1)]
+    is_constant = isinstance(value, triton.language.constexpr) or (type(value) is int and value == 1)
+    return [value] if is_constant and depth > 1 else []
+
+
 def compile_all(backend, arch, calls, **tile_changes):
     """Every distinct kernel that `calls` launches."""
     target = tiles.Target(backend, arch, 132)
@@ -74,6 +82,7 @@ def compile_all(backend, arch, calls, **tile_changes):
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
+        assert not any(map(forgettable_constants, args)), f"{self.__name__} has a constant in a nested tuple"
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 

@@ -50,6 +50,8 @@ def values_from_kept(
         student, gaps = (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
         assert student is not None
         slab = student.exponents.view(options.dtype)
-        slab_from_exponents(student, gaps, slots, coefficients, divergence, options.softcap, head.tiles, slab)
+        slab_from_exponents(
+            student, gaps, slots, coefficients, divergence, options.beta, options.softcap, head.tiles, slab
+        )
     pin(aligned(grad.pin_ids), aligned(grad.pin_values), placement.listing, options.first_id, slab)
     return StoredValues(slab, unscale, placement, head.weight, head.tiles)

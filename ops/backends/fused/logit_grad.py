@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ....kernels.backward.coefficients import Coefficients, DivergenceCoefficients
 from ....kernels.backward.token_terms import Saved, Upstream, token_terms
-from ....kernels.divergence import Mixture, kind_of
+from ....kernels.divergence import Mixture
 from ....kernels.operands import aligned
 from ....kernels.statistics import KLs, TokenStats
 from ...core import logit_grad as in_pytorch
@@ -62,7 +62,6 @@ def coefficients_of(
         teacher_maximum=aligned(teacher.maximum),
         teacher_log_sum=aligned(teacher.log_sum),
         mixture=Mixture(teacher=options.beta, student=1 - options.beta),
-        KIND=kind_of(options.beta),
     )
 
 
