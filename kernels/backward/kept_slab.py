@@ -142,7 +142,7 @@ def slab_from_exponents(
     tiles: Tiles,
     slab: Tensor,
 ) -> None:
-    """`slab` is `kept.exponents` viewed in the operands' dtype."""
+    """`slab` has the stride of `kept.exponents`, and may be that matrix viewed in the operands' dtype."""
     block_rows, block_columns = 128 if INTERPRETED else 16, tiles.n // 2  # the interpreter pays by the block
     launch(
         _from_exponents,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..backends.choice import get_backend
 from .autograd import eager_backward, needs_of
 from .backward import slabs
 from .chunks import cast_weights, one_pass_chunks
@@ -54,7 +55,8 @@ class _OnePass(torch.autograd.Function):
     """Forward computes the gradients for an upstream gradient of 1, and backward scales them.
 
     Unless the weight is frozen, the last chunk's two matmuls wait for backward, where they apply that scale and write
-    the gradients in their final place and dtype. So a batch of one chunk needs no fp32 dH or dW at all.
+    the gradients in their final place and dtype. So a batch of one chunk needs no fp32 dH or dW at all. Nor does
+    one whose chunks the backend joins into one slab.
     """
 
     @staticmethod
@@ -72,6 +74,7 @@ class _OnePass(torch.autograd.Function):
         ctx.wanted, ctx.options, ctx.wiring = wanted_of(inputs, needs), options, wiring
         inputs = cast_weights(gather_hidden(inputs, options), options)
         chunks = one_pass_chunks(inputs, options)
+        joined = get_backend(options).joined_slab(inputs, options) if needs.weight and len(chunks) > 1 else None
         deferred = chunks[-1] if needs.weight else None
         early_tokens = inputs.token_count if deferred is None else deferred.start
         driver = Driver(ctx.wanted._replace(hidden_shape=(early_tokens, hidden.shape[1])), options, wiring)
@@ -85,11 +88,16 @@ class _OnePass(torch.autograd.Function):
             value, upstream = chunk_loss(tokens, chunk, outputs)
             loss += value
             ctx.has_gradient |= any(x is not None for x in upstream)
+            if joined is not None:
+                joined.add(tokens, upstream, outputs, kept)
+                continue
             slab = next(slabs(upstream, outputs, chunk, options, kept), None)
             if slab is not None:
                 slab = slab._replace(tokens=tokens, closes_rows=tokens is deferred, is_last=tokens is deferred)
                 if tokens is not deferred:
                     driver.add(slab)
+        if joined is not None:
+            slab = joined.finish()
 
         any_scored = (inputs.labels != options.ignore_index).any()
         _save_tree(ctx, (weight, driver.sums, None if deferred is None else slab, any_scored))

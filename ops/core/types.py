@@ -210,6 +210,14 @@ class Slab(NamedTuple):
     is_last: bool = True
 
 
+class SlabOfChunks(Protocol):
+    """A slab of all the tokens, which is filled a chunk at a time from the logits that forward has kept."""
+
+    def add(self, tokens: slice, upstream: Outputs, saved: Outputs, kept: Any) -> None: ...
+
+    def finish(self) -> Slab: ...
+
+
 class Backend(Protocol):
     """What the packages `fused` and `unfused` both offer. No call is without tokens, and no `slabs` without rows."""
 
@@ -233,3 +241,6 @@ class Backend(Protocol):
 
     def slabs(self, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Iterator[Slab]:
         """Slabs that cover all real rows, each valid until the next is made. With `kept` logits there is just one."""
+
+    def joined_slab(self, inputs: Inputs, options: Options) -> SlabOfChunks | None:
+        """For a one-pass loss of several chunks whose weight needs a gradient. None if they should stay apart."""

@@ -1,6 +1,7 @@
 """Distillation over the whole vocabulary: `Teacher`, `divergence` and `teacher_log_probs`."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from tests.support.cases import (
+    DEVICE,
     GRAD_TOLERANCE,
     assert_grads,
     assert_same_bits,
@@ -85,6 +87,30 @@ def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
     want, want_grads = run(oracle, *head, loss, **options)
     assert_values(out, want)
     assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
+
+
+@each_divergence
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("live", ["all", "some", "only in the last chunk", "pins alone"])
+def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets, monkeypatch):
+    """Their slab is smaller than an fp32 dW, so dW is one matmul."""
+    from logitless.kernels.backward import products
+
+    head, teacher = make((300,), 390, 301, dtype), make_teacher((300,), 70, 301, dtype)
+    options = {"teacher": teacher, "divergence": divergence, "bias": rand(301), "temperature": rand(300) + 0.5}
+    loss_fn = mixed if live == "some" else lambda out: out.divergence
+    if live == "pins alone":
+        options, loss_fn = options | {"support_ids": rand_ids((300,), 3, 301)}, lambda out: out.log_probs
+    elif live != "all":
+        options["mask"] = rand(300, seed=3) > 0.2 if live == "some" else torch.arange(300, device=DEVICE) > 280
+    weight_grad = mock.Mock(wraps=products.weight_grad)
+    monkeypatch.setattr(products, "weight_grad", weight_grad)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), torch.clone):
+        out, grads = run(in_one_pass, *head, loss_fn=loss_fn, backend="fused", **options)
+    want, want_grads = run(oracle, *head, lambda out: loss_fn(out).sum(), **options)
+    assert_values(out, want)
+    assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
+    assert weight_grad.call_count == 2  # the second is the bias's
 
 
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])

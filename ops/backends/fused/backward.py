@@ -13,10 +13,9 @@ from ....kernels.constants import SLOT_MULTIPLE, ceil_div, round_up, runs
 from ....kernels.matmul.gather import padding_to_gather
 from ....kernels.matmul.tiles import Tiles, target_of
 from ....kernels.operands import aligned, empty_logits, empty_operand
-from ....kernels.packing import Slots
 from ...core.bands import band_rows_of
 from ...core.types import Inputs, LogitGrad, Options, Slab, teacher_call
-from .head import Head, head_of, on_device_of, slots_for
+from .head import Head, head_of, live_slots, on_device_of
 from .kept import values_from_kept
 from .layouts import Banded, Dense, Placement, band_plan
 from .logit_grad import coefficients_of, fit_fp16
@@ -76,17 +75,13 @@ def _heads(inputs: Inputs, options: Options, with_teacher: bool) -> list[Head]:
     return [head_of(inputs, options), *([head_of(*teacher_call(inputs, options))] if with_teacher else [])]
 
 
-def _live_slots(inputs: Inputs, options: Options, grad: LogitGrad) -> Slots:
-    return slots_for(torch.where(grad.live, inputs.labels, options.ignore_index), inputs, options)
-
-
 def band_tokens(inputs: Inputs, options: Options, grad: LogitGrad) -> Tensor | None:
     heads = _heads(inputs, options, grad.divergence is not None)
     size = _size(heads, options, grad.band_share is not None)
     if not size.banded:
         return None
     with on_device_of(inputs.hidden):
-        plan = band_plan(heads[0].weight, _live_slots(inputs, options, grad), grad, options, size.width)
+        plan = band_plan(heads[0].weight, live_slots(grad.live, inputs, options), grad, options, size.width)
     return plan.row[:, : inputs.token_count] >= 0
 
 
@@ -104,7 +99,7 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Itera
         yield from _recomputed_slabs(inputs, options, grad)
     else:
         with on_device_of(inputs.hidden):
-            slots = _live_slots(inputs, options, grad)
+            slots = live_slots(grad.live, inputs, options)
             values = values_from_kept(head_of(inputs, options), slots, inputs, options, grad, kept)
         yield Slab(values, slice(0, options.real_rows))
 
@@ -129,7 +124,7 @@ def _recomputed_slabs(inputs: Inputs, options: Options, grad: LogitGrad) -> Iter
     heads = _heads(inputs, options, with_teacher=divergence is not None)
     size, hidden = _size(heads, options, grad.band_share is not None), heads[0].hidden
     with on_device_of(hidden):
-        slots = _live_slots(inputs, options, grad)
+        slots = live_slots(grad.live, inputs, options)
         layout = Banded(heads, slots, grad, options, size.width) if size.banded else Dense(heads, slots)
 
     shape = slots.token.shape[0], size.width

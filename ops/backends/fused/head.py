@@ -52,3 +52,7 @@ def head_of(inputs: Inputs, options: Options) -> Head:
 
 def slots_for(labels: Tensor, inputs: Inputs, options: Options) -> Slots:
     return assign_slots(labels, inputs.inv_temperature, options.ignore_index, options.first_id, options.vocab_size)
+
+
+def live_slots(live: Tensor, inputs: Inputs, options: Options) -> Slots:
+    return slots_for(torch.where(live, inputs.labels, options.ignore_index), inputs, options)

@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from ....kernels.backward.exponentials import factors_of
 from ....kernels.backward.kept_slab import close_up, slab_from_exponents
 from ....kernels.backward.slab import pin, recompute_slab
 from ....kernels.backward.teacher_slab import Formula, StoredLogits, slab_from_logits
-from ....kernels.forward.pair_scan import ComparedTiles
+from ....kernels.forward.pair_scan import ComparedTiles, KeptGaps
 from ....kernels.forward.scan import KeptExponentials
+from ....kernels.matmul.tiles import Tiles
 from ....kernels.operands import aligned
 from ....kernels.packing import Slots, pack
 from ...core.types import Inputs, KeptPair, LogitGrad, Options
 from .head import Head
-from .layouts import Dense
+from .layouts import Dense, listing_of
 from .logit_grad import coefficients_of, fit_fp16
 from .values import StoredValues
 
@@ -31,6 +34,26 @@ def _from_exponentials(
     return StoredValues(slab, None, placement._replace(hidden=[scaled]), head.weight, head.tiles, factors.factor)
 
 
+def fill_from_kept(
+    slab: Tensor, tiles: Tiles, slots: Slots, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any
+) -> None:
+    """From fp32 logits or from exponents, which `slab` may lie over."""
+    (coefficients, divergence), listing = coefficients_of(grad, inputs, options), listing_of(slots)
+    if isinstance(kept, KeptPair):
+        logits, earlier = kept.student
+        close_up(logits, earlier, slots)
+        stored = StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot)
+        slab_from_logits(stored, Formula(coefficients, divergence, listing), options.softcap, slab)
+    else:
+        student, gaps = _exponents_and_gaps(kept)
+        slab_from_exponents(student, gaps, slots, coefficients, divergence, options.beta, options.softcap, tiles, slab)
+    pin(aligned(grad.pin_ids), aligned(grad.pin_values), listing, options.first_id, slab)
+
+
+def _exponents_and_gaps(kept: Any) -> tuple[Any, KeptGaps | None]:
+    return (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
+
+
 def values_from_kept(
     head: Head, slots: Slots, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any
 ) -> StoredValues:
@@ -38,20 +61,7 @@ def values_from_kept(
     if isinstance(kept, KeptExponentials):
         return _from_exponentials(head, slots, inputs, options, grad, kept)
     grad, unscale = fit_fp16(grad, options)
-    coefficients, divergence = coefficients_of(grad, inputs, options)
-    placement = Dense([head], slots).enter(0)
-    if isinstance(kept, KeptPair):
-        logits, earlier = kept.student
-        slab = logits.view(options.dtype)[:, : options.real_rows]
-        close_up(logits, earlier, slots)
-        stored = StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot)
-        slab_from_logits(stored, Formula(coefficients, divergence, placement.listing), options.softcap, slab)
-    else:
-        student, gaps = (kept.exponents, kept.gaps) if isinstance(kept, ComparedTiles) else (kept, None)
-        assert student is not None
-        slab = student.exponents.view(options.dtype)
-        slab_from_exponents(
-            student, gaps, slots, coefficients, divergence, options.beta, options.softcap, head.tiles, slab
-        )
-    pin(aligned(grad.pin_ids), aligned(grad.pin_values), placement.listing, options.first_id, slab)
-    return StoredValues(slab, unscale, placement, head.weight, head.tiles)
+    memory = kept.student.logits if isinstance(kept, KeptPair) else _exponents_and_gaps(kept)[0].exponents
+    slab = memory.view(options.dtype)[:, : options.real_rows]
+    fill_from_kept(slab, head.tiles, slots, inputs, options, grad, kept)
+    return StoredValues(slab, unscale, Dense([head], slots).enter(0), head.weight, head.tiles)

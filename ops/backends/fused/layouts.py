@@ -25,13 +25,17 @@ class Placement(NamedTuple):
     weight_grad: Extent
 
 
+def listing_of(slots: Slots) -> Listing:
+    """One band, as wide as any vocabulary."""
+    return Listing(slots.token, slots.slot, band_rows=2**30, stride=0)
+
+
 class Dense:
     """Every slab has all the live tokens, in the order of their slots."""
 
     def __init__(self, heads: list[Head], slots: Slots) -> None:
         self.packed = [pack(head.hidden, slots, may_skip=head.tiles.tma and len(heads) == 1) for head in heads]
-        listing = Listing(slots.token, slots.slot, band_rows=2**30, stride=0)
-        self._placement = Placement([*self.packed], listing, slots, slots, slots)
+        self._placement = Placement([*self.packed], listing_of(slots), slots, slots, slots)
 
     def enter(self, slab: int) -> Placement:
         return self._placement

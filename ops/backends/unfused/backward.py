@@ -100,3 +100,7 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Itera
                 closes_rows=block is token_blocks[-1],
                 is_last=vocab_rows is row_runs[-1] and block is token_blocks[-1],
             )
+
+
+def joined_slab(inputs: Inputs, options: Options) -> None:
+    """This backend multiplies out each chunk's slab on its own."""
