@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .backlog import has_backlog, launch_later, run_backlog
 from .matmul.tiles import INTERPRETED, IS_TESTED_RELEASE
 
 # The key must tell apart all that Triton does. On AMD cards that would include the size of each tensor's storage.
@@ -46,25 +47,52 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     """
     hook = triton.knobs.runtime.launch_enter_hook  # Triton's profiler sets it
     if not REMEMBERS or getattr(hook, "calls", hook):
+        run_backlog()
         _through_triton(kernel, grid, args, constants)
         return
     device = torch._C._cuda_getDevice()
-    key = [kernel.fn, device, *constants.items()]
-    add_to_key(key, args)
-    if variant := _variants.get(tuple(key)):
+    parts = [kernel.fn, device, *constants.items()]
+    add_to_key(parts, args)
+    key = tuple(parts)
+    variant = _variants.get(key)
+    if variant is not None and not has_backlog():
         compiled, trailing = variant
         x, y, z, *_ = *grid, 1, 1
         stream = torch._C._cuda_getCurrentRawStream(device)
         compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *args, *trailing)
-        return
+    else:
+        _launch_in_turn(kernel, grid, args, constants, key)
+
+
+def _launch_in_turn(kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any], key: tuple) -> None:
+    """Through the backlog. It also remembers the variant."""
     assert not any(parameter.is_constexpr for parameter in kernel.params[: len(args)])
-    trailing = [_static(constants[name]) for name in kernel.arg_names[len(args) :]]
-    _variants[tuple(key)] = _through_triton(kernel, grid, args, constants), trailing
+    # These two must not first happen in a thread. The hashes that name Triton's cached files depend on their order.
+    driver, _ = triton.runtime.driver.active, kernel.cache_key
+    stream = torch.cuda.current_stream()
+
+    def compile_kernel() -> None:
+        with torch.cuda.device(stream.device):
+            compiled = _through_triton(kernel, grid, args, constants, warmup=True)
+        driver.launcher_cls(
+            compiled.src, compiled.metadata
+        )  # Triton 3.6 runs a C compiler for it, and keeps the result
+
+    def launch_now() -> None:
+        trailing = [_static(constants[name]) for name in kernel.arg_names[len(args) :]]
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            _variants[key] = _through_triton(kernel, grid, args, constants), trailing
+
+    launch_later(launch_now, key, None if key in _variants else compile_kernel)
 
 
-def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any]) -> Any:
+def _through_triton(
+    kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any], warmup: bool = False
+) -> Any:
+    """With `warmup` it only compiles."""
+    static = {name: _static(x) for name, x in constants.items()}
     # Fused multiply-adds are no longer the default from Triton 3.10 on.
-    return kernel[grid](*args, **{name: _static(x) for name, x in constants.items()}, enable_fp_fusion=True)
+    return kernel.run(*args, **static, grid=grid, warmup=warmup, enable_fp_fusion=True)
 
 
 @functools.lru_cache(maxsize=None, typed=True)

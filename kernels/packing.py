@@ -47,6 +47,7 @@ def of_token(vector: tl.tensor, token: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["n", "ignore_index", "first_id", "vocab_size"])
 def _assign(
     labels: tl.tensor,
+    wanted: tl.tensor,
     inv_temperature: tl.tensor,
     slots: Slots,
     n: tl.int32,
@@ -62,6 +63,8 @@ def _assign(
         label = tl.load(labels + token, mask=token < n, other=0)
         rate = tl.load(inv_temperature + token, mask=token < n) * LOG2_E
         live = (token < n) & (label != ignore_index)
+        if wanted is not None:
+            live &= tl.load(wanted + token, mask=token < n, other=0)
         slot = count + tl.cumsum(live.to(tl.int32), 0) - 1
         tl.store(slots.token + slot, token, mask=live)
         tl.store(slots.slot + token, tl.where(live, slot, -1), mask=token < n)
@@ -80,15 +83,34 @@ def _assign(
     tl.store(slots.live_count + 1, 1 - tl.max(bad, 0))
 
 
-def assign_slots(labels: Tensor, inv_temperature: Tensor, ignore_index: int, first_id: int, vocab_size: int) -> Slots:
-    """Gives a slot, in order, to each token whose label is not `ignore_index`."""
+def assign_slots(
+    labels: Tensor,
+    inv_temperature: Tensor,
+    ignore_index: int,
+    first_id: int,
+    vocab_size: int,
+    wanted: Tensor | None = None,
+) -> Slots:
+    """Gives a slot, in order, to each token whose label is not `ignore_index`, and that is `wanted`."""
     n = labels.shape[0]
     slot_count = round_up(n, SLOT_MULTIPLE)
     token, slot, label = labels.new_empty(3, slot_count, dtype=torch.int32).unbind()
     slots = Slots(token.new_empty(EXTENT_WORDS), token, slot, label, inv_temperature.new_empty(slot_count))
     labels, inv_temperature = aligned(labels), aligned(inv_temperature)
+    wanted = None if wanted is None else aligned(wanted)
     launch(
-        _assign, (1,), labels, inv_temperature, slots, n, ignore_index, first_id, vocab_size, BLOCK=2048, num_warps=16
+        _assign,
+        (1,),
+        labels,
+        wanted,
+        inv_temperature,
+        slots,
+        n,
+        ignore_index,
+        first_id,
+        vocab_size,
+        BLOCK=2048,
+        num_warps=16,
     )
     return slots
 

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -61,10 +62,12 @@ def poisoned_buffers(monkeypatch):
     """Fills what `new_empty` returns with NaN or a wild index, so that reading before writing shows."""
     new_empty = torch.Tensor.new_empty
 
+    @functools.wraps(new_empty)
     def poisoned(self, *args, **kwargs):
         x = new_empty(self, *args, **kwargs)
         if not torch.compiler.is_compiling() and x.dtype != torch.bool:
-            x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
+            with torch._C.DisableTorchFunction():  # or it would empty the backlog of launches
+                x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
         return x
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

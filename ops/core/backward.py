@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from ...kernels.backlog import compiling_together
 from ..backends.choice import get_backend
 from .collectives import gather_hidden
 from .driver import Driver, wanted_of
@@ -17,6 +18,7 @@ def slabs(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options, k
         yield from backend.slabs(inputs, options, backend.logit_grad(upstream, saved, inputs, options), kept)
 
 
+@compiling_together()
 def backward(
     upstream: Outputs, saved: Outputs, needs: Needs, inputs: Inputs, options: Options, wiring: WiredWeight | None = None
 ) -> Gradients:

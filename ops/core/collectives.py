@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ...kernels.backlog import run_backlog
 from .agreement import check_agreement, signature_of
 from .types import Inputs, Options
 
 
 def _all_gather(x: Tensor, group: Any) -> Tensor:
     """The ranks' tensors, joined along dim 0."""
+    run_backlog()  # a collective may not count as a torch function
     whole = x.new_empty(dist.get_world_size(group) * x.shape[0], *x.shape[1:])
     dist.all_gather_into_tensor(whole, x.contiguous(), group=group)
     return whole
@@ -61,6 +63,7 @@ def start_hidden_reduction(partial: Tensor, options: Options) -> Callable[[], Te
     """Starts to sum the ranks' fp32 dH, which it may overwrite. The function that it returns waits for the sum."""
     if not reduces_hidden_grad(options):
         return lambda: partial
+    run_backlog()
     if options.sequence_parallel:
         total = partial.new_empty(partial.shape[0] // dist.get_world_size(options.group), partial.shape[1])
         work = dist.reduce_scatter_tensor(total, partial, group=options.group, async_op=True)

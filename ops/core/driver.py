@@ -127,7 +127,8 @@ class Driver:
         weight = self._weight_tensor()
         if self._wiring.grad_buffer is None:
             out = weight.new_empty(weight.shape)
-            out[written_rows:].zero_()
+            if written_rows < len(out):
+                out[written_rows:].zero_()
             return Destination(out)
         buffer = self._wiring.grad_buffer()
         if buffer.dtype != torch.float32 or buffer.shape != weight.shape or not buffer.is_contiguous():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...kernels.backlog import compiling_together
 from ..backends.choice import get_backend
 from .collectives import gather_ranks
 from .merge import empty_outputs, merge_ranks
@@ -9,6 +10,7 @@ from .teacher_forward import teacher_forward
 from .types import Inputs, Options, Outputs
 
 
+@compiling_together()
 def forward(inputs: Inputs, options: Options, keep: bool = False) -> tuple[Outputs, Any]:
     """Scores the tokens, given all their hidden states. With `keep`, also returns the backend's kept logits."""
     if inputs.token_count == 0:  # on every rank alike, since labels are never sharded

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ...kernels.backlog import compiling_together
 from ..backends.choice import get_backend
 from .autograd import eager_backward, needs_of
 from .backward import slabs
@@ -91,11 +92,12 @@ class _OnePass(torch.autograd.Function):
             if joined is not None:
                 joined.add(tokens, upstream, outputs, kept)
                 continue
-            slab = next(slabs(upstream, outputs, chunk, options, kept), None)
-            if slab is not None:
-                slab = slab._replace(tokens=tokens, closes_rows=tokens is deferred, is_last=tokens is deferred)
-                if tokens is not deferred:
-                    driver.add(slab)
+            with compiling_together():
+                slab = next(slabs(upstream, outputs, chunk, options, kept), None)
+                if slab is not None:
+                    slab = slab._replace(tokens=tokens, closes_rows=tokens is deferred, is_last=tokens is deferred)
+                    if tokens is not deferred:
+                        driver.add(slab)
         if joined is not None:
             slab = joined.finish()
 
@@ -115,6 +117,7 @@ class _OnePass(torch.autograd.Function):
         scale = torch.where(any_scored, scale, 0)  # a mean over no tokens has a scale of inf
         driver = Driver(ctx.wanted, ctx.options, dataclasses.replace(ctx.wiring, weight=weight), sums, scale)
         if slab is not None:
-            driver.add(slab)
+            with compiling_together():
+                driver.add(slab)
         gradients = driver.result()
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

@@ -1,6 +1,9 @@
-"""The launcher's key must tell apart any two arguments for which Triton compiles different kernels."""
+"""The launcher's shortcuts must not change which kernel runs, or what it computes."""
 
 import itertools
+import os
+import subprocess
+import sys
 from typing import Any, NamedTuple
 
 import pytest
@@ -54,3 +57,28 @@ def test_a_profilers_hook_sees_every_launch(monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", seen.append)
     assign_slots(*arguments)
     assert len(seen) == 1
+
+
+FIRST_STEP = """
+import torch, triton, logitless
+from tests.support.cases import assert_same_bits, make, run
+
+hits = []
+triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
+head = make((128,), 64, 512, torch.bfloat16)
+stream = torch.cuda.Stream()
+torch.cuda.synchronize()
+with torch.cuda.stream(stream):
+    assert_same_bits(*(run(logitless.linear_logprobs, *head) for _ in range(2)))
+print(set(hits))
+"""
+
+
+@pytest.mark.gpu
+def test_kernels_that_compiled_together_give_the_same_bits_and_serve_the_next_process(tmp_path):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", FIRST_STEP]
+    assert [subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2)] == [
+        "{False}",
+        "{True}",
+    ]

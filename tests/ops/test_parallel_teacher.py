@@ -45,6 +45,17 @@ def test_16_bit_heads_in_one_pass(vocab_size, divergence):
     check_sharded(hidden, weight, labels % vocab_size, "fused", passes=1, vocab_size=vocab_size, **options)
 
 
+@pytest.mark.parametrize("vocab_size", [590, 290], ids=["ragged", "a rank without rows"])
+@on_ranks(2)
+def test_chunks_that_join_into_one_slab(vocab_size):
+    hidden, weight, labels = make((130,), 128, 600, torch.bfloat16)
+    options = {"teacher": make_teacher((130,), v=600, dtype=torch.bfloat16), "mask": rand(130, seed=3) > 0.2}
+    with mock.patch("logitless.ops.core.chunks.KEPT_BYTES", 0):
+        check_sharded(
+            hidden, weight, labels % vocab_size, "fused", 1, sequence_parallel=True, vocab_size=vocab_size, **options
+        )
+
+
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])
 @on_ranks(2)
 def test_a_16_bit_student_close_to_a_shifted_teacher(divergence):

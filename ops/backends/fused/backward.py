@@ -15,7 +15,7 @@ from ....kernels.matmul.tiles import Tiles, target_of
 from ....kernels.operands import aligned, empty_logits, empty_operand
 from ...core.bands import band_rows_of
 from ...core.types import Inputs, LogitGrad, Options, Slab, teacher_call
-from .head import Head, head_of, live_slots, on_device_of
+from .head import Head, head_of, on_device_of, slots_for
 from .kept import values_from_kept
 from .layouts import Banded, Dense, Placement, band_plan
 from .logit_grad import coefficients_of, fit_fp16
@@ -81,7 +81,7 @@ def band_tokens(inputs: Inputs, options: Options, grad: LogitGrad) -> Tensor | N
     if not size.banded:
         return None
     with on_device_of(inputs.hidden):
-        plan = band_plan(heads[0].weight, live_slots(grad.live, inputs, options), grad, options, size.width)
+        plan = band_plan(heads[0].weight, slots_for(inputs, options, grad.live), grad, options, size.width)
     return plan.row[:, : inputs.token_count] >= 0
 
 
@@ -99,7 +99,7 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Itera
         yield from _recomputed_slabs(inputs, options, grad)
     else:
         with on_device_of(inputs.hidden):
-            slots = live_slots(grad.live, inputs, options)
+            slots = slots_for(inputs, options, grad.live)
             values = values_from_kept(head_of(inputs, options), slots, inputs, options, grad, kept)
         yield Slab(values, slice(0, options.real_rows))
 
@@ -124,7 +124,7 @@ def _recomputed_slabs(inputs: Inputs, options: Options, grad: LogitGrad) -> Iter
     heads = _heads(inputs, options, with_teacher=divergence is not None)
     size, hidden = _size(heads, options, grad.band_share is not None), heads[0].hidden
     with on_device_of(hidden):
-        slots = live_slots(grad.live, inputs, options)
+        slots = slots_for(inputs, options, grad.live)
         layout = Banded(heads, slots, grad, options, size.width) if size.banded else Dense(heads, slots)
 
     shape = slots.token.shape[0], size.width

@@ -38,10 +38,9 @@ def _wanted(options: Options) -> Wanted:
     return Wanted(options.entropy, options.sum_p_squared, options.mean_logit, options.top_k, band_rows)
 
 
-def _scored_slots(inputs: Inputs, options: Options) -> Slots:
-    slots = slots_for(inputs.labels, inputs, options)
+def _check_labels(slots: Slots) -> None:
+    """It comes after the matmul, which a bad label cannot harm, so that all their kernels compile together."""
     check_on_device(labels_are_valid(slots), BAD_LABEL)
-    return slots
 
 
 def _stats(reduced: Reduced | None, head: Head, inputs: Inputs, options: Options) -> ShardStats:
@@ -64,9 +63,10 @@ def shard_stats(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStat
     with on_device_of(inputs.hidden):
         head, reduced, kept = head_of(inputs, options), None, None
         if options.dense:
-            slots = _scored_slots(inputs, options)
+            slots = slots_for(inputs, options)
             if options.real_rows:
                 reduced, kept = scan(*head, slots, _wanted(options), _form_to_keep(inputs, options) if keep else None)
+            _check_labels(slots)
         return _stats(reduced, head, inputs, options), kept
 
 
@@ -79,10 +79,11 @@ def both_heads(inputs: Inputs, options: Options, keep: bool) -> tuple[ShardStats
     with on_device_of(inputs.hidden):
         heads = [head_of(*call) for call in calls]
         hiddens, weights, transforms, (tiles, _) = zip(*heads, strict=True)
-        slots, wanted = _scored_slots(inputs, options), _wanted(options)
+        slots, wanted = slots_for(inputs, options), _wanted(options)
         of_student, of_teacher, compared = scan_pair(
             hiddens, weights, transforms, tiles, slots, wanted, options.beta, keep
         )
+        _check_labels(slots)
         return _stats(of_student, heads[0], *calls[0]), _stats(of_teacher, heads[1], *calls[1]), compared
 
 

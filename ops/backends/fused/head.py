@@ -50,9 +50,7 @@ def head_of(inputs: Inputs, options: Options) -> Head:
     return Head(hidden, weight, transform, tiles)
 
 
-def slots_for(labels: Tensor, inputs: Inputs, options: Options) -> Slots:
-    return assign_slots(labels, inputs.inv_temperature, options.ignore_index, options.first_id, options.vocab_size)
-
-
-def live_slots(live: Tensor, inputs: Inputs, options: Options) -> Slots:
-    return slots_for(torch.where(live, inputs.labels, options.ignore_index), inputs, options)
+def slots_for(inputs: Inputs, options: Options, live: Tensor | None = None) -> Slots:
+    """For the scored tokens, or those of them that are `live`."""
+    labels, inv_temperature = inputs.labels, inputs.inv_temperature
+    return assign_slots(labels, inv_temperature, options.ignore_index, options.first_id, options.vocab_size, live)

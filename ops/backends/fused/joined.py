@@ -12,7 +12,7 @@ from ....kernels.backward.kept_slab import close_up
 from ....kernels.constants import COLUMN_MULTIPLE, SLOT_MULTIPLE, round_up
 from ...core.logit_grad import is_dense
 from ...core.types import Inputs, Options, Outputs, Slab
-from .head import head_of, live_slots, on_device_of
+from .head import head_of, on_device_of, slots_for
 from .kept import fill_from_kept
 from .layouts import Dense
 from .logit_grad import logit_grad
@@ -35,7 +35,7 @@ class JoinedSlab:
             upstream = upstream._replace(log_probs=torch.zeros_like(saved.log_probs))
         grad = logit_grad(upstream, saved, chunk, options)
         with on_device_of(self._values):
-            slots = live_slots(grad.live, chunk, options)
+            slots = slots_for(chunk, options, grad.live)
             rows = self._values[tokens.start : tokens.start + len(slots.token)]
             fill_from_kept(rows, self._head.tiles, slots, chunk, options, grad, kept)
         self._token_rows.append(torch.where(grad.live, slots.slot[: chunk.token_count] + tokens.start, -1))
@@ -43,7 +43,7 @@ class JoinedSlab:
     def finish(self) -> Slab:
         head, row = self._head, torch.cat(self._token_rows)
         with on_device_of(self._values):
-            slots = live_slots(row >= 0, self._inputs, self._options)
+            slots = slots_for(self._inputs, self._options, row >= 0)
             close_up(self._values, slots._replace(slot=row, live_count=row.new_full((1,), len(row))), slots)
             placement = Dense([head], slots).enter(0)
         values = StoredValues(self._values, None, placement, head.weight, head.tiles)
