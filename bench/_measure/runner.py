@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -118,6 +119,8 @@ class Runner:
 
     def time_first_call(self, shape: Shape, case: Case) -> float:
         """Milliseconds, compilation included. Only for a process that has run no kernel and will end after this."""
+        # torch imports this, with sympy, when the suite first hands it upstream gradients. The op does not need it.
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
         with tempfile.TemporaryDirectory() as empty:
             os.environ["TRITON_CACHE_DIR"] = empty
             return one_call(make_call(self._contender, case, self._batch(shape, case), self._place), self._place)
