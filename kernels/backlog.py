@@ -1,15 +1,15 @@
 """Lets the kernels of a pass compile at the same time. This file needs no Triton.
 
-A launch whose kernel is not compiled yet starts that in a thread, and waits in the *backlog*. So do all launches after
-it, while the pass goes on to find its next kernels. They run, in their order, before any torch function that could
-touch their memory, and at the latest when the pass ends. Once a pass's kernels are compiled, it has no backlog.
+A launch whose kernel is not compiled yet waits in the *backlog*. So do all launches after it, while the pass goes on to
+find its next kernels. Before any torch function that could touch their memory, and at the latest when the pass ends,
+the kernels compile in threads and the launches run in their order. A pass whose kernels are compiled has no backlog.
 """
 
 import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -27,10 +27,17 @@ def _touches_no_element(function: Any, args: tuple) -> bool:
     return name in _PROPERTIES or name in _NEW_TENSORS_AND_VIEWS
 
 
+def _in_threads(compilations: Iterable[Callable[[], None]]) -> None:
+    """If one fails, or no thread can start, its launch compiles the kernel and raises any error."""
+    # Triton swaps the warning filters while it compiles, and its threads would leave them mixed up.
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError), ThreadPoolExecutor() as threads:
+        for compilation in compilations:
+            threads.submit(compilation)
+
+
 class _Backlog(TorchFunctionMode):
-    def __init__(self, threads: ThreadPoolExecutor) -> None:
-        self.threads = threads
-        self.compiling: dict[Hashable, Future] = {}
+    def __init__(self) -> None:
+        self.compilations: dict[Hashable, Callable[[], None]] = {}
         self.launches: list[Callable[[], None]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -40,7 +47,9 @@ class _Backlog(TorchFunctionMode):
 
     def run(self) -> None:
         launches, self.launches = self.launches, []
-        wait(self.compiling.values())  # if one has failed, its launch compiles again and raises the error
+        if self.compilations:
+            _in_threads(self.compilations.values())
+            self.compilations = {}
         for launch in launches:
             launch()
 
@@ -77,14 +86,12 @@ def run_backlog() -> None:
 def launch_later(launch: Callable[[], None], kernel: Hashable, compile_kernel: Callable[[], None] | None) -> None:
     """Outside a pass, or where torch functions cannot be watched, it launches at once."""
     if _pass.cleanup is not None and _pass.backlog is None:
-        enter = _pass.cleanup.enter_context
-        enter(warnings.catch_warnings())  # Triton swaps the filters while it compiles, and threads would mix them up
-        _pass.backlog = enter(_Backlog(enter(ThreadPoolExecutor())))
+        _pass.backlog = _pass.cleanup.enter_context(_Backlog())
     backlog = _pass.backlog
     if backlog is None or not torch._C._is_torch_function_mode_enabled():
         run_backlog()
         launch()
         return
-    if compile_kernel is not None and kernel not in backlog.compiling:
-        backlog.compiling[kernel] = backlog.threads.submit(compile_kernel)
+    if compile_kernel is not None:
+        backlog.compilations[kernel] = compile_kernel
     backlog.launches.append(launch)

@@ -67,9 +67,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 def _launch_in_turn(kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any], key: tuple) -> None:
     """Through the backlog. It also remembers the variant."""
     assert not any(parameter.is_constexpr for parameter in kernel.params[: len(args)])
-    # These two must not first happen in a thread. The hashes that name Triton's cached files depend on their order.
-    driver, _ = triton.runtime.driver.active, kernel.cache_key
     stream = torch.cuda.current_stream()
+    driver = triton.runtime.driver.active  # starts it, which several threads must not do at once
+    # Triton names a kernel's cached files by a hash that depends on which functions it has hashed before. Threads would
+    # vary that order, and the next process would compile again. `key` has hashed the epilogues.
+    hash(kernel)
 
     def compile_kernel() -> None:
         with torch.cuda.device(stream.device):

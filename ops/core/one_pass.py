@@ -89,16 +89,15 @@ class _OnePass(torch.autograd.Function):
             value, upstream = chunk_loss(tokens, chunk, outputs)
             loss += value
             ctx.has_gradient |= any(x is not None for x in upstream)
-            if joined is not None:
-                joined.add(tokens, upstream, outputs, kept)
-                continue
             with compiling_together():
-                slab = next(slabs(upstream, outputs, chunk, options, kept), None)
-                if slab is not None:
+                if joined is not None:
+                    joined.add(tokens, upstream, outputs, kept)
+                elif slab := next(slabs(upstream, outputs, chunk, options, kept), None):
                     slab = slab._replace(tokens=tokens, closes_rows=tokens is deferred, is_last=tokens is deferred)
                     if tokens is not deferred:
                         driver.add(slab)
         if joined is not None:
+            kept = None  # frees it before the weight may be copied
             slab = joined.finish()
 
         any_scored = (inputs.labels != options.ignore_index).any()

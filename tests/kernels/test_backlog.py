@@ -92,3 +92,12 @@ def test_no_launch_waits_where_torch_functions_cannot_be_watched():
     with torch._C.DisableTorchFunction(), backlog.compiling_together():
         backlog.launch_later(functools.partial(order.append, "first"), "first", None)
         assert order == ["first"]
+
+
+def test_a_launch_runs_even_if_no_thread_can_start(monkeypatch):
+    """As in a thread that outlives the main one."""
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    order = []
+    with backlog.compiling_together():
+        backlog.launch_later(functools.partial(order.append, "launched"), "kernel", lambda: order.append("compiled"))
+    assert order == ["launched"]

@@ -1,6 +1,7 @@
 """Distillation over the whole vocabulary: `Teacher`, `divergence` and `teacher_log_probs`."""
 
 import dataclasses
+import weakref
 from unittest import mock
 
 import pytest
@@ -118,6 +119,25 @@ def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets, 
     assert_values(out, want)
     assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
     assert weight_grad.call_count == 2  # the second is the bias's
+
+
+def test_joined_chunks_hold_one_copy_of_an_unaligned_weight(small_budgets, monkeypatch):
+    from logitless.ops.backends.fused import head
+
+    hidden, weight, labels = make((130,), 130, 301, torch.bfloat16)
+    copies, as_operand = [], head.as_operand
+
+    def watched(x, dtype):
+        operand = as_operand(x, dtype)
+        if x.shape == weight.shape:
+            assert all(copy() is None for copy in copies)
+            copies.append(weakref.ref(operand))
+        return operand
+
+    monkeypatch.setattr(head, "as_operand", watched)
+    teacher = make_teacher((130,), v=301, dtype=torch.bfloat16)
+    in_one_pass(hidden, weight.requires_grad_(), labels, teacher=teacher, backend="fused")
+    assert len(copies) == 3  # for each of two chunks, and for backward
 
 
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])

@@ -35,11 +35,15 @@ class Head(NamedTuple):
         return Head(self.hidden, self.weight[vocab_rows], transform_of_rows(self.transform, vocab_rows), self.tiles)
 
 
+def tiles_of(device: torch.device, options: Options) -> Tiles:
+    return tiles_for(target_of(device), options.dtype, options.tf32)
+
+
 def head_of(inputs: Inputs, options: Options) -> Head:
     assert inputs.weight is not None
     hidden = as_operand(inputs.hidden.detach(), options.dtype)
     weight = as_operand(inputs.weight.detach()[: options.real_rows], options.dtype)
-    tiles = tiles_for(target_of(hidden.device), options.dtype, options.tf32)
+    tiles = tiles_of(hidden.device, options)
     transform = Transform(
         compensation=compensation_for(tiles, hidden.shape[1]),
         bias=None if inputs.bias is None else aligned(inputs.bias.detach().float()),

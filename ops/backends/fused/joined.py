@@ -23,10 +23,10 @@ class JoinedSlab:
     """Each chunk fills the rows from its first token's on. `finish` closes the gaps where tokens are not live."""
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        self._inputs, self._options, self._head = inputs, options, head_of(inputs, options)
+        self._inputs, self._options = inputs, options
         # Its stride is that of the exponents which a pair of heads keeps.
         shape = round_up(inputs.token_count, SLOT_MULTIPLE), round_up(options.real_rows, COLUMN_MULTIPLE)
-        self._values = self._head.hidden.new_empty(shape)[:, : options.real_rows]
+        self._values = inputs.hidden.new_empty(shape, dtype=options.dtype)[:, : options.real_rows]
         self._token_rows: list[Tensor] = []  # for each chunk; -1 where a token is not live
 
     def add(self, tokens: slice, upstream: Outputs, saved: Outputs, kept: Any) -> None:
@@ -37,14 +37,16 @@ class JoinedSlab:
         with on_device_of(self._values):
             slots = slots_for(chunk, options, grad.live)
             rows = self._values[tokens.start : tokens.start + len(slots.token)]
-            fill_from_kept(rows, self._head.tiles, slots, chunk, options, grad, kept)
+            fill_from_kept(rows, slots, chunk, options, grad, kept)
         self._token_rows.append(torch.where(grad.live, slots.slot[: chunk.token_count] + tokens.start, -1))
 
     def finish(self) -> Slab:
-        head, row = self._head, torch.cat(self._token_rows)
+        head, row = head_of(self._inputs, self._options), torch.cat(self._token_rows)
         with on_device_of(self._values):
             slots = slots_for(self._inputs, self._options, row >= 0)
-            close_up(self._values, slots._replace(slot=row, live_count=row.new_full((1,), len(row))), slots)
+            # If every token is live, each is in its slot already, and `close_up` moves nothing.
+            as_filled = slots._replace(slot=row, live_count=row.new_full((1,), len(row)))
+            close_up(self._values, as_filled, slots)
             placement = Dense([head], slots).enter(0)
         values = StoredValues(self._values, None, placement, head.weight, head.tiles)
         return Slab(values, slice(0, self._options.real_rows))

@@ -10,11 +10,10 @@ from ....kernels.backward.slab import pin, recompute_slab
 from ....kernels.backward.teacher_slab import Formula, StoredLogits, slab_from_logits
 from ....kernels.forward.pair_scan import ComparedTiles, KeptGaps
 from ....kernels.forward.scan import KeptExponentials
-from ....kernels.matmul.tiles import Tiles
 from ....kernels.operands import aligned
 from ....kernels.packing import Slots, pack
 from ...core.types import Inputs, KeptPair, LogitGrad, Options
-from .head import Head
+from .head import Head, tiles_of
 from .layouts import Dense, listing_of
 from .logit_grad import coefficients_of, fit_fp16
 from .values import StoredValues
@@ -34,9 +33,7 @@ def _from_exponentials(
     return StoredValues(slab, None, placement._replace(hidden=[scaled]), head.weight, head.tiles, factors.factor)
 
 
-def fill_from_kept(
-    slab: Tensor, tiles: Tiles, slots: Slots, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any
-) -> None:
+def fill_from_kept(slab: Tensor, slots: Slots, inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> None:
     """From fp32 logits or from exponents, which `slab` may lie over."""
     (coefficients, divergence), listing = coefficients_of(grad, inputs, options), listing_of(slots)
     if isinstance(kept, KeptPair):
@@ -45,7 +42,7 @@ def fill_from_kept(
         stored = StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot)
         slab_from_logits(stored, Formula(coefficients, divergence, listing), options.softcap, slab)
     else:
-        student, gaps = _exponents_and_gaps(kept)
+        (student, gaps), tiles = _exponents_and_gaps(kept), tiles_of(slab.device, options)
         slab_from_exponents(student, gaps, slots, coefficients, divergence, options.beta, options.softcap, tiles, slab)
     pin(aligned(grad.pin_ids), aligned(grad.pin_values), listing, options.first_id, slab)
 
@@ -63,5 +60,5 @@ def values_from_kept(
     grad, unscale = fit_fp16(grad, options)
     memory = kept.student.logits if isinstance(kept, KeptPair) else _exponents_and_gaps(kept)[0].exponents
     slab = memory.view(options.dtype)[:, : options.real_rows]
-    fill_from_kept(slab, head.tiles, slots, inputs, options, grad, kept)
+    fill_from_kept(slab, slots, inputs, options, grad, kept)
     return StoredValues(slab, unscale, Dense([head], slots).enter(0), head.weight, head.tiles)
