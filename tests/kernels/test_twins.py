@@ -57,7 +57,7 @@ def test_any_number_of_processors(monkeypatch, processors, v):
     """dH has one tile here, so its K is split among them. Each launch must leave its counters at 0 for the next."""
     target = tiles.target_of(DEVICE)._replace(processors=processors)
     monkeypatch.setattr(launch, "target_of", lambda device: target)
-    extents, live_slots = [], backward._live_slots
-    monkeypatch.setattr(backward, "_live_slots", lambda *x: (extents.append(live_slots(*x)), extents[-1])[1])
+    extents, slots_for = [], backward.slots_for
+    monkeypatch.setattr(backward, "slots_for", lambda *x: (extents.append(slots_for(*x)), extents[-1])[1])
     check(*make((9,), v=v, dtype=torch.bfloat16), "fused")
     assert extents[0].live_count.tolist() == [9, 1, 0, 0, 0, 0, 0]
