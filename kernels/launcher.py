@@ -76,9 +76,8 @@ def _launch_in_turn(kernel: Any, grid: tuple[int, ...], args: tuple, constants: 
     def compile_kernel() -> None:
         with torch.cuda.device(stream.device):
             compiled = _through_triton(kernel, grid, args, constants, warmup=True)
-        driver.launcher_cls(
-            compiled.src, compiled.metadata
-        )  # Triton 3.6 runs a C compiler for it, and keeps the result
+        # Triton 3.6 runs a C compiler for each launcher, and keeps the result.
+        driver.launcher_cls(compiled.src, compiled.metadata)
 
     def launch_now() -> None:
         trailing = [_static(constants[name]) for name in kernel.arg_names[len(args) :]]

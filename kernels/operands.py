@@ -17,9 +17,9 @@ def empty_operand(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
     return padded if padded.shape[1] == columns else padded[:, :columns]
 
 
-def empty_logits(like: Tensor, rows: int, columns: int) -> Tensor:
-    """An fp32 matrix whose rows have room for whole tiles, so that an epilogue can store them without a mask."""
-    return like.new_empty(rows, round_up(columns, COLUMN_MULTIPLE), dtype=torch.float32)[:, :columns]
+def empty_logits(like: Tensor, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A matrix whose rows have room for whole tiles, so that an epilogue can store them without a mask."""
+    return like.new_empty(rows, round_up(columns, COLUMN_MULTIPLE), dtype=dtype)[:, :columns]
 
 
 def is_operand(x: Tensor) -> bool:

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import COLUMN_MULTIPLE, round_up
 from ..divergence import REVERSE_KL, kind_of, kl_term
 from ..matmul.launch import Epilogue, matmul
 from ..matmul.schedule import LOGITS, Tile, pointers_to
 from ..matmul.tiles import Tiles
 from ..numerics import ABSENT, LN_2, LOG2_E, clamp, narrow
+from ..operands import empty_logits
 from ..packing import Slots, pack
 from ..statistics import PartialSums
 from ..transform import Transform
@@ -140,8 +140,9 @@ def scan_pair(
     m, kind = student.tile_sums.m, kind_of(beta)
     terms, exponents, gaps = m.new_empty(m.shape), None, None
     if keep:
-        dtype, stride = exponent_dtype(hidden.dtype), round_up(vocab_rows, COLUMN_MULTIPLE)
-        exponents = KeptExponents(hidden.new_empty(slot_count, stride, dtype=dtype)[:, :vocab_rows], m, slots)
+        dtype = exponent_dtype(hidden.dtype)
+        exponents = KeptExponents(empty_logits(hidden, slot_count, vocab_rows, dtype), m, slots)
+        stride = exponents.exponents.stride(0)
         gaps = KeptGaps(
             # The reverse KL's gradient grows with the gap, which so needs more range than fp16 has.
             gaps=hidden.new_empty(slot_count, stride, dtype=hidden.dtype if kind == REVERSE_KL else dtype),

@@ -127,7 +127,7 @@ class Driver:
         weight = self._weight_tensor()
         if self._wiring.grad_buffer is None:
             out = weight.new_empty(weight.shape)
-            if written_rows < len(out):
+            if written_rows < len(out):  # zeroing even no rows would run the backlog before dW's launch joins it
                 out[written_rows:].zero_()
             return Destination(out)
         buffer = self._wiring.grad_buffer()

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ....kernels.backward.kept_slab import close_up
-from ....kernels.constants import COLUMN_MULTIPLE, SLOT_MULTIPLE, round_up
+from ....kernels.constants import SLOT_MULTIPLE, round_up
+from ....kernels.operands import empty_logits
 from ...core.logit_grad import is_dense
 from ...core.types import Inputs, Options, Outputs, Slab
 from .head import head_of, on_device_of, slots_for
@@ -25,8 +26,8 @@ class JoinedSlab:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self._inputs, self._options = inputs, options
         # Its stride is that of the exponents which a pair of heads keeps.
-        shape = round_up(inputs.token_count, SLOT_MULTIPLE), round_up(options.real_rows, COLUMN_MULTIPLE)
-        self._values = inputs.hidden.new_empty(shape, dtype=options.dtype)[:, : options.real_rows]
+        slot_count = round_up(inputs.token_count, SLOT_MULTIPLE)
+        self._values = empty_logits(inputs.hidden, slot_count, options.real_rows, options.dtype)
         self._token_rows: list[Tensor] = []  # for each chunk; -1 where a token is not live
 
     def add(self, tokens: slice, upstream: Outputs, saved: Outputs, kept: Any) -> None:
