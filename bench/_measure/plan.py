@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .._cases import CASES, Case
@@ -35,11 +35,9 @@ def plan(shapes: Sequence[Shape], names: Sequence[str], contenders: Sequence[str
             if shape == heads[0] or shape.name in study.also_at:
                 main += planner.study_heats(study, shape)
 
-    # A peer's cells in the other cases come later: first those of like work, which targets rest on, then the rest.
-    later = [(shape, case) for shape in shapes for case in planner.peer_cases(shape) if case.name != case.floor]
-    like_work = [planner.peer_heat(shape, case, like_work=True) for shape, case in later]
-    rest = [[planner.peer_heat(shape, case, like_work=False)] for shape, case in later]
-    stages = [[heat for heat in stage if heat.cells] for stage in (main, like_work, *rest)]
+    # No target rests on the peers' other cells, so each case of those is a later stage.
+    rest = [[planner.unlike_heat(shape, case)] for shape in shapes for case in planner.peer_cases(shape)]
+    stages = [[heat for heat in stage if heat.cells] for stage in (main, *rest)]
     return [stage for stage in stages if stage]
 
 
@@ -60,35 +58,38 @@ class _Planner:
         cases = [case for case in CASES.values() if case.name in needed]
         for floor in dict.fromkeys(case.floor for case in cases):
             ours = [case for case in cases if case.floor == floor]
-            theirs = [case for case in self.peer_cases(shape) if case.name == floor]
-            yield self._heat(MAIN, shape, self._rounds, ours, theirs, self._peers)
+            theirs = [pair for pair in self._peer_pairs(shape, beside_ours=True) if pair[0].floor == floor]
+            yield self._heat(MAIN, shape, self._rounds, ours, theirs)
 
     def study_heats(self, study: Study, shape: Shape) -> Iterator[Heat]:
         ours = [CASES[name] for name in study.cases]
-        theirs = [CASES[name] for name in dict.fromkeys(case.peer_case for case in ours)]
         peers = [name for name, peer in self._peers.items() if name == study.rival or (study.plotted and peer.entropy)]
+        theirs = [(CASES[case], name) for case in dict.fromkeys(case.peer_case for case in ours) for name in peers]
         rounds = self._rounds if study.rounds is None else study.rounds
         in_main_heats = shape.tokens if all(case in self._cases for case in ours) else None
         for tokens in study.tokens(shape.tokens):
             if tokens not in (0, in_main_heats):
-                yield self._heat(study.name, shape.with_tokens(tokens), rounds, ours, theirs, peers)
+                yield self._heat(study.name, shape.with_tokens(tokens), rounds, ours, theirs)
 
-    def peer_heat(self, shape: Shape, case: Case, like_work: bool) -> Heat:
-        peers = [
-            name
-            for name, peer in self._peers.items()
-            if case.is_like_work(entropy=peer.entropy, full_logits=peer.full_logits) == like_work
-        ]
-        return self._heat(MAIN, shape, self._rounds, [], [case], peers)
+    def unlike_heat(self, shape: Shape, case: Case) -> Heat:
+        theirs = [pair for pair in self._peer_pairs(shape, beside_ours=False) if pair[0] is case]
+        return self._heat(MAIN, shape, self._rounds, [], theirs)
 
-    def _heat(
-        self, study: str, shape: Shape, rounds: int, ours: list[Case], theirs: list[Case], peers: Collection[str]
-    ) -> Heat:
+    def _peer_pairs(self, shape: Shape, beside_ours: bool) -> Iterator[tuple[Case, str]]:
+        """A peer of like work shares our rounds and our floor, since two floors can differ by more than we do."""
+        for case in self.peer_cases(shape):
+            ours = [own for own in self._cases if own.peer_case == case.name]
+            for name, peer in self._peers.items():
+                is_like = any(own.is_like_work(entropy=peer.entropy, full_logits=peer.full_logits) for own in ours)
+                if (is_like or case.name == case.floor) == beside_ours:
+                    yield case, name
+
+    def _heat(self, study: str, shape: Shape, rounds: int, ours: list[Case], theirs: list[tuple[Case, str]]) -> Heat:
         def cell(case: Case, contender: str) -> Cell:
             return Cell(study, shape, case.name, contender, case.scored(shape), case.flops(shape))
 
         cells = [cell(case, OURS) for case in ours if self._with_ours]
-        cells += [cell(case, name) for case in theirs for name in peers if PEERS[name].loader(case)]
+        cells += [cell(case, name) for case, name in theirs if PEERS[name].loader(case)]
         if cells and rounds and (floor := CASES[cells[0].case].floor):
             cells.insert(0, cell(CASES[floor], FLOOR))
         return Heat(shape, cells, rounds)

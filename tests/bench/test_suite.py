@@ -198,14 +198,27 @@ def test_flops_count_only_the_work_that_is_needed():
 
 def test_the_cells_that_targets_rest_on_come_first():
     names = [name for name, case in CASES.items() if case.group] + list(STUDIES)
-    first, like_work, *rest = plan(GPU_SHAPES, names, ["logitless", "torch", "liger", "quack"], rounds=3)
+    first, *rest = plan(GPU_SHAPES, names, ["logitless", "torch", "liger", "quack"], rounds=3)
     assert [heat.shape.name for heat in first[:12]] == list("AABBCCDDEEFG")
     assert [heat.cells[0].study for heat in first].count("main") == 12
-    assert {(cell.case, cell.contender) for heat in like_work for cell in heat.cells if heat.floor != cell} == {
-        *((case, "liger") for case in ("masked", "zero-grad", "frozen", "forward-kl", "jsd")),
-        *(("cross-entropy", peer) for peer in ("torch", "liger", "quack")),
+    assert {(cell.case, cell.contender) for stage in rest for heat in stage for cell in heat.cells[1:]} == {
+        (case, "torch") for case in ("masked", "zero-grad", "frozen")
     }
-    assert all({cell.contender for cell in heat.cells} == {"floor", "torch"} for stage in rest for heat in stage)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "peers"),
+    [
+        ("cross-entropy", "cross-entropy", ["torch", "liger", "quack"]),
+        ("masked", "masked", ["liger"]),
+        ("jsd", "jsd", ["liger"]),
+        ("jsd-one-pass", "jsd", ["torch", "liger"]),
+    ],
+)
+def test_peers_of_like_work_are_timed_in_our_rounds(ours, theirs, peers):
+    (heat, *_), *_ = plan(GPU_SHAPES, [ours], ["logitless", "torch", "liger", "quack"], rounds=3)
+    expected = [(ours, "logitless"), *((theirs, peer) for peer in peers)]
+    assert [(cell.case, cell.contender) for cell in heat.cells[1:]] == expected
 
 
 @pytest.mark.parametrize(
