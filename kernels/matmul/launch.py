@@ -17,6 +17,8 @@ from .tiles import Tiles, target_of
 Extent = Slots | Tensor
 Hidden = PackedHidden | Gathered
 
+_NARROW_H = 1024  # up to this H, tiles go in other groups
+
 
 class Epilogue(NamedTuple):
     """What becomes of each tile of the product: two Triton functions, and their arguments.
@@ -40,7 +42,13 @@ class _Variant(NamedTuple):
 
 
 @functools.cache
-def _variant(form: Form, tiles: Tiles, listed: bool, gathers: bool, has_out: bool, has_teacher: bool) -> _Variant:
+def _variant(
+    form: Form, tiles: Tiles, is_narrow: bool, listed: bool, gathers: bool, has_out: bool, has_teacher: bool
+) -> _Variant:
+    if is_narrow and not has_teacher:
+        # L2 has room for twice the hidden states, so the weight is read half as often. A gradient's wave spans whole
+        # rows of tiles anyway, and a group that two waves shared would have its part of the slab read twice.
+        tiles = tiles._replace(group=1 if form.gradient else 2 * tiles.group)
     module: Any = portable
     m, options = tiles.m, {"num_stages": tiles.stages}
     if tiles.warp_specialized:
@@ -102,7 +110,8 @@ def matmul(
         blocks = min(blocks, processors)
 
     features = counters is extent, gathered is not None, out is not None, teacher is not None
-    module, shapes, constants = _variant(form, tiles, *features)
+    h = n if form.gradient else k
+    module, shapes, constants = _variant(form, tiles, h <= _NARROW_H, *features)
     launch(
         module.tile_matmul,
         (blocks,),
