@@ -36,11 +36,6 @@ class Formula(NamedTuple):
     listing: Listing
 
 
-def _kind(formula: Formula) -> tl.constexpr | None:
-    """It travels beside the formula, since Triton can forget a constant in a nested tuple."""
-    return None if formula.divergence is None else kind_of(formula.divergence.mixture.teacher)
-
-
 @triton.jit
 def _load_tokens(formula: Formula, token: tl.tensor) -> tl.tuple:
     per_token = load_coefficients(formula.coefficients, token)
@@ -66,7 +61,7 @@ class _Arguments(NamedTuple):
     student: Transform
     teacher: Transform
     formula: Formula
-    KIND: Any
+    KIND: Any  # beside the formula, since Triton can forget a constant in a nested tuple
 
 
 @triton.jit
@@ -95,11 +90,12 @@ def recompute_pair(
     transforms: list[Transform],
     extent: Extent,
     formula: Formula,
+    beta: float,
     tiles: Tiles,
     slab: Tensor,
 ) -> None:
     """Each list is the student's, then the teacher's. The two heads have one dtype."""
-    args = _Arguments(transforms[0], transforms[1], formula, _kind(formula))
+    args = _Arguments(transforms[0], transforms[1], formula, kind_of(beta))
     epilogue = Epilogue(_nothing, _logits, args, _start_tile, _from_products)
     matmul(LOGITS, hiddens[0], weights[0], extent, epilogue, tiles, slab, teacher=(hiddens[1], weights[1]))
 
@@ -166,7 +162,7 @@ def _from_stored(
             tl.store(slab + rows.to(tl.int64) * slab_stride + columns, dx, mask=columns < stop)
 
 
-def slab_from_logits(logits: StoredLogits, formula: Formula, softcap: Any, slab: Tensor) -> None:
+def slab_from_logits(logits: StoredLogits, formula: Formula, beta: float, softcap: Any, slab: Tensor) -> None:
     """Without bands, `slab` may lie over the student's logits: a block walks along its rows, and reads ahead."""
     block_rows = 128 if INTERPRETED else 1  # the interpreter pays by the block
     launch(
@@ -179,7 +175,7 @@ def slab_from_logits(logits: StoredLogits, formula: Formula, softcap: Any, slab:
         slab.shape[1],
         logits.student.stride(0),
         slab.stride(0),
-        KIND=_kind(formula),
+        KIND=kind_of(beta),
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=256 if INTERPRETED else 2048,
         num_warps=8,

@@ -104,17 +104,20 @@ def slabs(inputs: Inputs, options: Options, grad: LogitGrad, kept: Any) -> Itera
         yield Slab(values, slice(0, options.real_rows))
 
 
-def _fill(heads: list[Head], placement: Placement, formula: Formula, stored: StoredLogits | None, slab: Tensor) -> None:
+def _fill(
+    heads: list[Head], placement: Placement, formula: Formula, beta: Any, stored: StoredLogits | None, slab: Tensor
+) -> None:
     """`heads` have only the slab's vocabulary rows."""
     (_, weight, transform, tiles), hidden, extent = heads[0], placement.hidden, placement.logits
     if len(heads) == 1:
         recompute_slab(hidden[0], weight, extent, formula.coefficients, formula.listing, transform, tiles, slab)
     elif stored is None:
-        recompute_pair(hidden, [x.weight for x in heads], [x.transform for x in heads], extent, formula, tiles, slab)
+        weights, transforms = [x.weight for x in heads], [x.transform for x in heads]
+        recompute_pair(hidden, weights, transforms, extent, formula, beta, tiles, slab)
     else:
         for head, states, out in zip(heads, hidden, (stored.student, stored.teacher), strict=True):
             store_logits(states, head.weight, extent, head.transform, head.tiles, out)
-        slab_from_logits(stored, formula, transform.softcap, slab)
+        slab_from_logits(stored, formula, beta, transform.softcap, slab)
 
 
 def _recomputed_slabs(inputs: Inputs, options: Options, grad: LogitGrad) -> Iterator[Slab]:
@@ -137,7 +140,7 @@ def _recomputed_slabs(inputs: Inputs, options: Options, grad: LogitGrad) -> Iter
         parts, width = [head.rows(vocab_rows) for head in heads], vocab_rows.stop - vocab_rows.start
         values, placement = buffer if width == size.width else buffer[:, :width], layout.enter(slab)
         with on_device_of(hidden):
-            _fill(parts, placement, Formula(coefficients, divergence, placement.listing), stored, values)
+            _fill(parts, placement, Formula(coefficients, divergence, placement.listing), options.beta, stored, values)
             pin(*pins, placement.listing, options.first_id + vocab_rows.start, values)
         # The first of several slabs adds to zeros, like the others. Writing would be one more kernel to compile.
         is_only_term = len(all_rows) == 1 and not size.banded

@@ -37,10 +37,11 @@ def fill_from_kept(slab: Tensor, slots: Slots, inputs: Inputs, options: Options,
     """From fp32 logits or from exponents, which `slab` may lie over."""
     (coefficients, divergence), listing = coefficients_of(grad, inputs, options), listing_of(slots)
     if isinstance(kept, KeptPair):
+        assert options.beta is not None
         logits, earlier = kept.student
         close_up(logits, earlier, slots)
         stored = StoredLogits(logits, kept.teacher.logits, teacher_row=earlier.slot)
-        slab_from_logits(stored, Formula(coefficients, divergence, listing), options.softcap, slab)
+        slab_from_logits(stored, Formula(coefficients, divergence, listing), options.beta, options.softcap, slab)
     else:
         (student, gaps), tiles = _exponents_and_gaps(kept), tiles_of(slab.device, options)
         slab_from_exponents(student, gaps, slots, coefficients, divergence, options.beta, options.softcap, tiles, slab)
