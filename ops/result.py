@@ -1,5 +1,6 @@
 """The public result, and the per-token arithmetic that builds it from the forward pass's outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -54,6 +55,12 @@ LogProbs.__module__ = "logitless._result"
 
 # This makes it a pytree. DDP and FSDP search a module's output for tensors, and hook their gradient reduction to those.
 torch.export.register_dataclass(LogProbs, serialized_type_name="logitless.LogProbs")
+
+
+def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
+    """A tree_map, in a fraction of its time. The one-pass loss needs two for each chunk."""
+    present = (name for name, x in vars(results[0]).items() if x is not None)
+    return LogProbs(**{name: function(*(getattr(result, name) for result in results)) for name in present})
 
 
 def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from .arguments import Call, parse, unwired
 from .checks import check_tensor, is_traced_by_make_fx
@@ -14,7 +13,7 @@ from .core.one_pass import one_pass_loss, saves_a_matmul
 from .core.types import DIFFERENTIABLE, Inputs, Outputs
 from .core.wiring import WiredWeight
 from .logprobs import flat_logprobs, with_defaults
-from .result import LogProbs, assemble, unflatten
+from .result import LogProbs, assemble, map_fields, unflatten
 
 LossFunction = Callable[..., Tensor]
 
@@ -63,7 +62,7 @@ def wired_token_loss(
     else:
         result = flat_logprobs(call)
         loss = _total_loss(loss_fn, result, extras, call.inputs.labels != call.options.ignore_index)
-    return loss, unflatten(tree_map(Tensor.detach, result), labels.shape)
+    return loss, unflatten(map_fields(Tensor.detach, result), labels.shape)
 
 
 def _flatten(name: str, x: Tensor, labels: Tensor) -> Tensor:
@@ -81,7 +80,7 @@ def _flatten(name: str, x: Tensor, labels: Tensor) -> Tensor:
 
 
 def _total_loss(loss_fn: LossFunction, result: LogProbs, extras: Sequence[Tensor], scored: Tensor) -> Tensor:
-    losses = loss_fn(tree_map(Tensor.clone, result), *extras)  # a copy, because loss_fn may change it in place
+    losses = loss_fn(map_fields(Tensor.clone, result), *extras)  # a copy, because loss_fn may change it in place
     if not isinstance(losses, Tensor) or losses.shape != scored.shape:
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(f"loss_fn must return one loss per token, shape {tuple(scored.shape)}, but gave {got}")
@@ -99,15 +98,17 @@ def _in_one_pass(call: Call, loss_fn: LossFunction, extras: Sequence[Tensor]) ->
             result = assemble(outputs._replace(**leaves), call._replace(inputs=chunk))
             scored = chunk.labels != call.options.ignore_index
             loss = _total_loss(loss_fn, result, [x[tokens] for x in extras], scored)
-        results.append(tree_map(Tensor.detach, result))
+        results.append(map_fields(Tensor.detach, result))
         if not loss.requires_grad:
             return loss, Outputs()
         _refuse_other_parameters(loss, list(leaves.values()))
-        grads = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        # Handing so small a graph to the device's thread and back takes longer than running it.
+        with torch.autograd.set_multithreading_enabled(False):
+            grads = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
         return loss.detach(), Outputs(**dict(zip(leaves, grads, strict=True)))
 
     loss = one_pass_loss(call.inputs, call.options, call.wiring, chunk_loss)
-    return loss, tree_map(lambda *chunks: torch.cat(chunks), *results)
+    return loss, map_fields(lambda *chunks: torch.cat(chunks), *results)
 
 
 def _refuse_other_parameters(loss: Tensor, leaves: Sequence[Tensor]) -> None:

@@ -186,7 +186,7 @@ class SlabValues(Protocol):
     """A backend's form of a slab, which knows its own live tokens. A named tuple, so that autograd can save it."""
 
     def hidden_grad(self, destination: Destination) -> None:
-        """slab @ W, into the live tokens' rows of [tokens, H]."""
+        """slab @ W, into the live tokens' rows of [tokens, H]. Rows that it is to write start as zeros."""
 
     def weight_grad(self, destination: Destination) -> None:
         """slab.T @ hidden, into [vocabulary rows, H]."""

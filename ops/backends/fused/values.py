@@ -36,11 +36,13 @@ class StoredValues(NamedTuple):
     factor: Tensor | None = None  # by token, if `values` lacks one. The placement's hidden states have it already.
 
     def hidden_grad(self, destination: Destination) -> None:
-        if not destination.add and would_split(destination.out, self.tiles):
+        out = destination.out
+        if not destination.add and would_split(out, self.tiles):
             # Only a matmul that adds in fp32 can split its K.
-            total = torch.zeros_like(destination.out, dtype=torch.float32)
+            total = out if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
             self.hidden_grad(destination._replace(out=total, add=True))
-            destination.out.copy_(total)
+            if total is not out:
+                out.copy_(total)
             return
         values, weight = _realigned(self.values), _realigned(self.weight)
         output = _output(destination, unscale=self.unscale, token=self.placement.listing.token, row_factor=self.factor)
