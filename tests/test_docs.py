@@ -104,12 +104,11 @@ def test_the_benchmarks_page_has_the_figures_of_the_stored_run(published):
     titles = {"Forward": "forward", "Forward + backward": "step", "Mean cross entropy": "cross-entropy"}
     found = [table for title in (*titles, "With a teacher") for table in tables(page, f"| {title} |")]
     assert len(found) == 4
-    peers = load(ROOT / "docs/runs/peers.json")
     for (title, *shapes, _), *rows in found:
         for label, *figures, peak in rows:
-            case, _, name = label.rstrip(" ¹²³").rpartition(": ")
+            case, _, name = label.rstrip(" ¹").rpartition(": ")
             case = case.strip("`") or titles[title]
-            cells = [stored_cell(peers if "²" in label else published, shape, case, name) for shape in shapes]
+            cells = [stored_cell(published, shape, case, name) for shape in shapes]
             assert peak == f"{cells[0].peak_mib:.0f}", label
             for figure, cell in zip(figures, cells, strict=True):
                 number = figure.strip("*")
