@@ -243,6 +243,8 @@ def test_backward_twice_and_checkpointing(backend, small_budgets):
     want = torch.autograd.grad(loss, leaves, retain_graph=True)
     assert_same_bits(torch.autograd.grad(loss, leaves), want)
     assert_same_bits(torch.autograd.grad(checkpoint(compute, *leaves, use_reentrant=False), leaves), want)
+    checkpoint(compute, *leaves, use_reentrant=True).backward()  # differentiates each chunk's loss inside a backward
+    assert_same_bits([leaf.grad for leaf in leaves], want)
 
 
 def test_a_kept_loss_holds_no_buffer_after_backward(backend):
