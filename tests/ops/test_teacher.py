@@ -90,16 +90,9 @@ def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
     assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize(
-    ("divergence", "dtype", "live"),
-    [
-        ("reverse_kl", torch.bfloat16, "all"),
-        ("forward_kl", torch.bfloat16, "some"),
-        (0.3, torch.bfloat16, "some"),
-        ("reverse_kl", torch.float32, "only in the last chunk"),
-        (0.3, torch.float32, "pins alone"),
-    ],
-)
+@each_divergence
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("live", ["all", "some", "only in the last chunk", "pins alone"])
 def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets, monkeypatch):
     """Their slab is smaller than an fp32 dW, so dW is one matmul."""
     from logitless.kernels.backward import products
