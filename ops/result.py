@@ -1,11 +1,10 @@
 """The public result, and the per-token arithmetic that builds it from the forward pass's outputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ..kernels.constants import ABSENT
 from ..kernels.statistics import TokenStats
@@ -57,14 +56,17 @@ LogProbs.__module__ = "logitless._result"
 torch.export.register_dataclass(LogProbs, serialized_type_name="logitless.LogProbs")
 
 
+_FIELDS = tuple(field.name for field in fields(LogProbs))
+
+
 def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
-    """A tree_map, in a fraction of its time. The one-pass loss needs two for each chunk."""
-    present = (name for name, x in vars(results[0]).items() if x is not None)
+    """A tree_map over the fields that are on, in a fraction of its time."""
+    present = (name for name in _FIELDS if getattr(results[0], name) is not None)
     return LogProbs(**{name: function(*(getattr(result, name) for result in results)) for name in present})
 
 
 def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:
-    return result if len(shape) == 1 else tree_map(lambda x: x.reshape(shape + x.shape[1:]), result)
+    return result if len(shape) == 1 else map_fields(lambda x: x.reshape(shape + x.shape[1:]), result)
 
 
 def assemble(outputs: Outputs, call: Call) -> LogProbs:
