@@ -10,7 +10,7 @@ from torch import Tensor
 from ..constants import SLOT_MULTIPLE, ceil_div, round_up, runs
 from ..matmul.launch import Epilogue, matmul
 from ..matmul.schedule import LOGITS, Tile
-from ..matmul.tiles import Tiles
+from ..matmul.tiles import Tiles, group_for
 from ..operands import empty_logits, empty_operand
 from ..packing import Slots, pack
 from ..transform import Transform
@@ -68,12 +68,11 @@ def _to_exponentials(args: Arguments, per_token: PerToken, x: tl.tensor, tile: T
     return u * tl.exp2(m * per_token.rate - EXPONENT_OFFSET)[:, None]
 
 
-def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, tiles: Tiles) -> int:
-    """The most slots that fit the budget, in whole groups of tiles if one fits."""
+def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, group: int) -> int:
+    """The most slots that fit the budget, in whole groups of `group` slots if one fits."""
     most = max(SLOT_MULTIPLE, budget // bytes_per_slot)
     if slot_count <= most:
         return slot_count
-    group = tiles.group * tiles.m
     return most - most % (group if most >= group else SLOT_MULTIPLE)
 
 
@@ -89,14 +88,15 @@ def scan(
     """Reduces all of `weight`'s rows. Also returns the logits in the form to `keep`."""
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
     size, logits, out = slot_count, None, None  # `size` is the number of slots in one matmul
+    group = group_for(tiles, hidden.shape[1]) * tiles.m
     if keep == "logits":
         logits = empty_logits(hidden, size, vocab_rows)
     elif wanted.top_k > 1:
         width = _part_width(slot_count, vocab_rows, tiles)
-        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, tiles)
+        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, group)
         logits = empty_logits(hidden, size, width)
     elif not keep:
-        size = _chunk_size(slot_count, SCRATCH_BYTES, bytes_per_slot(wanted, ceil_div(vocab_rows, tiles.n)), tiles)
+        size = _chunk_size(slot_count, SCRATCH_BYTES, bytes_per_slot(wanted, ceil_div(vocab_rows, tiles.n)), group)
     reduction = Reduction(hidden.shape[0], vocab_rows, slots, transform, tiles, wanted, size, logits)
 
     kept: Any = KeptLogits(logits, slots) if keep == "logits" and logits is not None else None

@@ -11,13 +11,11 @@ from ..packing import PackedHidden, Slots
 from . import portable
 from .gather import Gathered
 from .schedule import MAX_WAVES_TO_SPLIT, Form
-from .tiles import Tiles, target_of
+from .tiles import Tiles, group_for, target_of
 
 # What a launch computes of its product: the live slots, or the strips of a work list.
 Extent = Slots | Tensor
 Hidden = PackedHidden | Gathered
-
-_NARROW_H = 1024  # up to this H, tiles go in other groups
 
 
 class Epilogue(NamedTuple):
@@ -43,12 +41,9 @@ class _Variant(NamedTuple):
 
 @functools.cache
 def _variant(
-    form: Form, tiles: Tiles, is_narrow: bool, listed: bool, gathers: bool, has_out: bool, has_teacher: bool
+    form: Form, tiles: Tiles, group: int, listed: bool, gathers: bool, has_out: bool, has_teacher: bool
 ) -> _Variant:
-    if is_narrow and not has_teacher:
-        # L2 has room for twice the hidden states, so the weight is read half as often. A gradient's wave spans whole
-        # rows of tiles anyway, and a group that two waves shared would have its part of the slab read twice.
-        tiles = tiles._replace(group=1 if form.gradient else 2 * tiles.group)
+    tiles = tiles._replace(group=group)
     module: Any = portable
     m, options = tiles.m, {"num_stages": tiles.stages}
     if tiles.warp_specialized:
@@ -110,8 +105,9 @@ def matmul(
         blocks = min(blocks, processors)
 
     features = counters is extent, gathered is not None, out is not None, teacher is not None
-    h = n if form.gradient else k
-    module, shapes, constants = _variant(form, tiles, h <= _NARROW_H, *features)
+    teacher_k = 0 if teacher_b is None else teacher_b.shape[1]
+    group = group_for(tiles, n if form.gradient else k + teacher_k, form.gradient)
+    module, shapes, constants = _variant(form, tiles, group, *features)
     launch(
         module.tile_matmul,
         (blocks,),
@@ -122,7 +118,7 @@ def matmul(
         m,
         n,
         k,
-        0 if teacher_b is None else teacher_b.shape[1],
+        teacher_k,
         epilogue.args,
         BEFORE=epilogue.before,
         AFTER=epilogue.after,

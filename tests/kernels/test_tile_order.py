@@ -19,10 +19,10 @@ def one_pass(*args, **options):
 
 
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
-def test_the_order_of_a_wide_head_gives_the_same_bits(function, monkeypatch):
+def test_another_order_gives_the_same_bits(function, monkeypatch):
     head = make((300,), h=272, v=600, dtype=torch.bfloat16)  # each product has several rows and columns of tiles
-    _, narrow = run(function, *head, lambda out: loss(out).sum(), backend="fused")
-    monkeypatch.setattr(launch, "_NARROW_H", 0)
-    _, wide = run(function, *head, lambda out: loss(out).sum(), backend="fused")
-    assert_same_bits(wide, narrow)
-    assert_grads(wide, run(oracle, *head, lambda out: loss(out).sum())[1], GRAD_TOLERANCE[torch.bfloat16])
+    _, usual = run(function, *head, lambda out: loss(out).sum(), backend="fused")
+    monkeypatch.setattr(launch, "group_for", lambda *_: 3)
+    _, regrouped = run(function, *head, lambda out: loss(out).sum(), backend="fused")
+    assert_same_bits(regrouped, usual)
+    assert_grads(regrouped, run(oracle, *head, lambda out: loss(out).sum())[1], GRAD_TOLERANCE[torch.bfloat16])
