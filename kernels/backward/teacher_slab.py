@@ -10,7 +10,8 @@ from ..constants import SLOT_MULTIPLE, ceil_div
 from ..divergence import compare, kind_of
 from ..launcher import launch
 from ..matmul.launch import Epilogue, Extent, Hidden, matmul
-from ..matmul.schedule import LOGITS, Tile, pointers_to
+from ..matmul.schedule import LOGITS, Tile
+from ..matmul.stores import store_tile
 from ..matmul.tiles import INTERPRETED, Tiles
 from ..numerics import narrow
 from ..transform import Transform, softcap_slope, to_logits
@@ -107,9 +108,9 @@ class _Store(NamedTuple):
 
 
 @triton.jit
-def _store_tile(store: _Store, nothing: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+def _store_logits(store: _Store, nothing: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
     x = _logits(store.transform, nothing, x, tile)
-    tl.store(pointers_to(store.out, store.stride, tile), x)
+    store_tile(store.out, store.stride, tile, x)
     return x
 
 
@@ -117,9 +118,8 @@ def store_logits(
     hidden: Hidden, weight: Tensor, extent: Extent, transform: Transform, tiles: Tiles, out: Tensor
 ) -> None:
     """Writes whole tiles, so the rows of `out` need room to the end of a tile, or of a band."""
-    matmul(
-        LOGITS, hidden, weight, extent, Epilogue(_nothing, _store_tile, _Store(transform, out, out.stride(0))), tiles
-    )
+    epilogue = Epilogue(_nothing, _store_logits, _Store(transform, out, out.stride(0)))
+    matmul(LOGITS, hidden, weight, extent, epilogue, tiles)
 
 
 class StoredLogits(NamedTuple):

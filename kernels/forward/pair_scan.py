@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..divergence import REVERSE_KL, kind_of, kl_term
 from ..matmul.launch import Epilogue, matmul
-from ..matmul.schedule import LOGITS, Tile, pointers_to
+from ..matmul.schedule import LOGITS, Tile
+from ..matmul.stores import store_tile
 from ..matmul.tiles import Tiles
-from ..numerics import ABSENT, LN_2, LOG2_E, clamp, narrow
+from ..numerics import ABSENT, LN_2, LOG2_E, clamp
 from ..operands import empty_logits
 from ..packing import Slots, pack
 from ..statistics import PartialSums
@@ -84,11 +85,6 @@ def _start_tile(args: _Arguments, first: Tile) -> _State:
 
 
 @triton.jit
-def _keep(x: tl.tensor, pointers: tl.tensor) -> None:
-    tl.store(pointers, narrow(x, pointers.dtype.element_ty))
-
-
-@triton.jit
 def _compare(args: _Arguments, state: _State, x: tl.tensor, y: tl.tensor, piece: Tile) -> tl.tuple:
     """x and y are the student's and the teacher's logits, each less its tile's maximum."""
     inv_temperature = state.inv_temperature[:, None]
@@ -115,8 +111,8 @@ def _compare(args: _Arguments, state: _State, x: tl.tensor, y: tl.tensor, piece:
             exponent = tl.where(gaps < 0, y * rate + (center * LOG2_E)[:, None], exponent)
         tl.store(args.gaps.centers + piece.first_column // x.shape[1] * args.student.stride + piece.rows, center)
         # As the matmul's `out`, the exponents would wait in registers until the tile's end, and those are full.
-        _keep(exponent, pointers_to(args.exponents, args.gaps.stride, piece))
-        _keep(gaps, pointers_to(args.gaps.gaps, args.gaps.stride, piece))
+        store_tile(args.exponents, args.gaps.stride, piece, exponent)
+        store_tile(args.gaps.gaps, args.gaps.stride, piece, gaps)
     tl.store(args.terms + state.at, total)
     return exponent, _State(state.inv_temperature, state.at, total)
 

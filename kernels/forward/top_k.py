@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launcher import launch
-from ..matmul.schedule import Tile, pointers_to
+from ..matmul.schedule import Tile
+from ..matmul.stores import store_tile
 from ..packing import Slots
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
@@ -50,7 +51,7 @@ def record_candidates(candidates: Candidates, x: tl.tensor, tile: Tile, at: tl.t
         columns = tl.where(x == best[:, None], tile.columns[None, :], _NO_COLUMN)
         tl.store(candidates.best_column + at, tl.min(columns, 1))
     if candidates.logits is not None:
-        tl.store(pointers_to(candidates.logits, candidates.stride, tile), x)
+        store_tile(candidates.logits, candidates.stride, tile, x)
     if candidates.best is not None:
         tl.store(candidates.best + at, best)
 
