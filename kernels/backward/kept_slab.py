@@ -29,6 +29,8 @@ from .coefficients import (
 )
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
+# Converted in runs of this many columns, a strip gives each thread one row, whose per-token terms it loads once.
+_RUN = tl.constexpr(64)
 
 
 @triton.jit
@@ -90,7 +92,6 @@ def _from_exponents(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
     first, count = tl.program_id(0) * BLOCK_COLUMNS, tl.load(slots.live_count)
-    columns = first + tl.arange(0, BLOCK_COLUMNS)[None, :]
     # If no token has dropped out, no row moves, and the blocks of a strip share its rows. Otherwise the first has all.
     moves = count != tl.load(kept.slots.live_count)
     step = tl.where(moves, 1, tl.num_programs(1))
@@ -101,34 +102,41 @@ def _from_exponents(
         source = slot.to(tl.int64)
         if moves:
             source = of_token(kept.slots.slot, token).to(tl.int64)
-        inside, at_tile = live & (columns < stride), first // TILE_WIDTH * m_stride + source
-        below = tl.load(kept.exponents + source * stride + columns, mask=inside, other=0).to(tl.float32)
-        if gaps is not None:
-            gap = tl.load(gaps.gaps + source * stride + columns, mask=inside, other=0).to(tl.float32)
-            center = _spread(gaps.centers, source, live, first, m_stride, PIECE_WIDTH, BLOCK_COLUMNS)
-            if KIND == FORWARD_KL:
-                teacher_below = below - (tl.maximum(gap, 0) + center) * LOG2_E
-                below += tl.where(gap < 0, gap, 0) * LOG2_E  # a NaN of the teacher's must not get in here
-
+        at_tile = first // TILE_WIDTH * m_stride + source
         per_token, m = load_coefficients(coefficients, token), tl.load(kept.m + at_tile, mask=live, other=0)
         rate, maximum = per_token.rate, per_token.maximum
-        exponent = below + (m - maximum) * rate
-        dx = apply_coefficients(coefficients, per_token, exponent)
         if divergence is not None:
             teacher_m = tl.load(gaps.teacher_m + at_tile, mask=live, other=0)
             loaded = load_divergence(divergence, per_token, token)
             maxima = compare(m, teacher_m, rate, loaded.normalizers)
-            p, r = maxima.p * tl.exp2(below), gap + (center + maxima.r)
-            if KIND == FORWARD_KL:
-                pair = Pair(p, maxima.q * tl.exp2(teacher_below), r)
-            else:
-                pair = Pair(p, None, tl.where(p == 0, 0, r))
-            dx += divergence_part(divergence, loaded, pair, KIND)
-        if softcap is not None:
-            dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
-        dx = narrow(dx, slab.dtype.element_ty)
+
+        results: tl.tuple = ()
+        for offset in tl.static_range(0, BLOCK_COLUMNS, _RUN):
+            columns = first + offset + tl.arange(0, _RUN)[None, :]
+            at, inside = source * stride + columns, live & (columns < stride)
+            below = tl.load(kept.exponents + at, mask=inside, other=0).to(tl.float32)
+            if gaps is not None:
+                gap = tl.load(gaps.gaps + at, mask=inside, other=0).to(tl.float32)
+                center = _spread(gaps.centers, source, live, first + offset, m_stride, PIECE_WIDTH, _RUN)
+                if KIND == FORWARD_KL:
+                    teacher_below = below - (tl.maximum(gap, 0) + center) * LOG2_E
+                    below += tl.where(gap < 0, gap, 0) * LOG2_E  # a NaN of the teacher's must not get in here
+            exponent = below + (m - maximum) * rate
+            dx = apply_coefficients(coefficients, per_token, exponent)
+            if divergence is not None:
+                p, r = maxima.p * tl.exp2(below), gap + (center + maxima.r)
+                if KIND == FORWARD_KL:
+                    pair = Pair(p, maxima.q * tl.exp2(teacher_below), r)
+                else:
+                    pair = Pair(p, None, tl.where(p == 0, 0, r))
+                dx += divergence_part(divergence, loaded, pair, KIND)
+            if softcap is not None:
+                dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
+            results += (narrow(dx, slab.dtype.element_ty),)
         tl.debug_barrier()
-        tl.store(slab + slot.to(tl.int64) * stride + columns, dx, mask=columns < stride)
+        for i in tl.static_range(len(results)):
+            columns = first + i * _RUN + tl.arange(0, _RUN)[None, :]
+            tl.store(slab + slot.to(tl.int64) * stride + columns, results[i], mask=columns < stride)
 
 
 def slab_from_exponents(
