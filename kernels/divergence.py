@@ -67,16 +67,25 @@ def kl_term(p: tl.tensor, q: tl.tensor, r: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(r) < 0.25, series, p * r - p + q)
 
 
+class _Mixed(NamedTuple):
+    """A row of the mixture m, in units of the greater of p and q."""
+
+    m: Any
+    lesser: Any  # of p and q
+    greater_ratio: Any  # log(greater / m)
+    greater_term: Any  # its `kl_term` against m
+
+
 @triton.jit
-def _log_ratios_to_mixture(r: tl.tensor, mixture: Mixture) -> tl.tuple:
-    """log(p / m) and log(q / m), by way of the greater of p and q."""
+def _mix(r: tl.tensor, mixture: Mixture) -> _Mixed:
     lesser_weight = tl.where(r > 0, mixture.teacher, mixture.student)
     greater_weight = tl.where(r > 0, mixture.student, mixture.teacher)
-    s = lesser_weight * expm1(-tl.abs(r))  # m over the greater, less 1
-    series = s * (1 - s * (1 / 2 - s * (1 / 3 - s * (1 / 4 - s * (1 / 5 - s * (1 / 6 - s * (1 / 7)))))))
-    direct = quick_log(greater_weight + lesser_weight * tl.exp2(-tl.abs(r) * LOG2_E))
-    of_greater = -tl.where(s > -0.125, series, direct)
-    return tl.where(r > 0, of_greater, of_greater + r), tl.where(r > 0, of_greater - r, of_greater)
+    lesser = tl.exp2(-tl.abs(r) * LOG2_E)
+    m, s = greater_weight + lesser_weight * lesser, lesser_weight * expm1(-tl.abs(r))  # s is m − 1
+    # The term is s − log(1 + s), so one series serves it and the ratio.
+    series = s * s * (1 / 2 - s * (1 / 3 - s * (1 / 4 - s * (1 / 5 - s * (1 / 6 - s * (1 / 7 - s * (1 / 8)))))))
+    term = tl.where(s > -0.125, series, s - quick_log(m))
+    return _Mixed(m, lesser, greater_ratio=term - s, greater_term=term)
 
 
 @triton.jit
@@ -87,9 +96,10 @@ def kl_terms(x: tl.tensor, y: tl.tensor, pair: Pair, mixture: Mixture, KIND: tl.
     elif KIND == FORWARD_KL:
         teacher = kl_term(pair.q, pair.p, -pair.r) + tl.where((x == ABSENT) & (y != ABSENT), float("inf"), 0)
     else:
-        m = mixture.teacher * pair.q + mixture.student * pair.p
-        student_ratio, teacher_ratio = _log_ratios_to_mixture(pair.r, mixture)
-        student, teacher = kl_term(pair.p, m, student_ratio), kl_term(pair.q, m, teacher_ratio)
+        mixed, greater = _mix(pair.r, mixture), tl.where(pair.r > 0, pair.p, pair.q)
+        lesser_term = kl_term(mixed.lesser, mixed.m, mixed.greater_ratio - tl.abs(pair.r))
+        student = greater * tl.where(pair.r > 0, mixed.greater_term, lesser_term)
+        teacher = greater * tl.where(pair.r > 0, lesser_term, mixed.greater_term)
     return KLs(student, teacher)
 
 
@@ -107,6 +117,6 @@ def gradient_term(pair: Pair, student_kl: tl.tensor, mixture: Mixture, KIND: tl.
     elif KIND == FORWARD_KL:  # p − q
         term = tl.where(pair.r > 0, -pair.p, pair.q) * expm1(-tl.abs(pair.r))
     else:
-        student_ratio, _ = _log_ratios_to_mixture(pair.r, mixture)
+        student_ratio = _mix(pair.r, mixture).greater_ratio + tl.minimum(pair.r, 0)
         term = mixture.student * pair.p * _excess(student_ratio, student_kl)
     return term
