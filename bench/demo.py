@@ -69,7 +69,7 @@ def main(shape: Shape | None = None) -> None:
         ("plain PyTorch", functools.partial(with_torch, batch)),
     ):
         call()  # compiles
-        ms = burst(call, 0.2, place)
+        ms = burst(call, 0.6, place)
         results, peak = peak_bytes(call, place)
         sample = {key: batch.sample(key, results[key]) for key in answer}
         error = {key: "not finite" if e is None else f"{e:.1e}" for key, e in errors(sample, answer).items()}

@@ -61,7 +61,7 @@ def test_speed(benchmark: Any, place: Place, name: str) -> None:
         del results
         benchmark.group = _group(cell)
         benchmark.extra_info.update(peak_mib=peak / MIB, flops=cell.flops, scored_tokens=cell.scored_tokens)
-        ms = burst(call, 0.1, place)  # brings the card to its steady clocks
+        ms = burst(call, 0.2, place)  # brings the card to its steady clocks
         benchmark.pedantic(finished_call, rounds=5, iterations=max(1, round(100 / ms)))
 
     failure = obstacle(cell.contender, case, place) or attempt(measure, place)

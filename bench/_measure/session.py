@@ -30,7 +30,7 @@ _TRIES_FOR_ROOM = 4
 
 @dataclass(frozen=True)
 class Settings:
-    seconds: float  # of each half of a burst
+    seconds: float  # of a burst's timed part
     timeout: float  # for one request to a child process
     time_limit: float  # after which no heat is started
     isolate: bool

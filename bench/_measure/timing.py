@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,42 +18,50 @@ MIB = 2**20
 
 
 def burst(call: Callable[[], object], seconds: float, place: Place) -> float:
-    """Milliseconds a call: run for `seconds` unmeasured, then for `seconds` under the clock.
+    """Milliseconds for the median call of `seconds` of calls in a row. A quarter as long runs unmeasured before.
 
-    A card at its power limit lowers its clocks within the first part, so the second sees steady ones.
+    A card at its power limit is fast for the first 0.1 s of a load, and then slow for about 0.2 s in every second.
+    A mean would depend on whether such a dip fell into the burst.
     """
-    spent = each = _clock(call, 1, place)
+    spent = each = _median_call(call, 1, place)
     calls = 1
-    while (left := round((seconds - spent) / each)) > 0:
+    while (left := round((seconds / 4 - spent) / each)) > 0:
         calls = min(left, 8 * calls)  # the first estimates are poor
-        took = _clock(call, calls, place)
-        spent, each = spent + took, took / calls
-    calls = max(1, round(seconds / each))
-    return 1e3 * _clock(call, calls, place) / calls
+        each = _median_call(call, calls, place)
+        spent += calls * each
+    return 1e3 * _median_call(call, max(1, round(seconds / each)), place)
 
 
 def one_call(call: Callable[[], object], place: Place) -> float:
     """Milliseconds for one call. On a GPU too, this includes the time that the host takes."""
-    return 1e3 * _clock(call, 1, place)
+    return 1e3 * _median_call(call, 1, place)
 
 
-def _clock(call: Callable[[], object], calls: int, place: Place) -> float:
-    """Seconds for `calls` calls in a row, on the slowest rank."""
+def _median_call(call: Callable[[], object], calls: int, place: Place) -> float:
+    """Seconds from the end of one call to the end of the next, on the slowest rank."""
     if place.on_gpu:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda.current_stream().synchronize()  # or earlier work would hide the host's time
-        start.record()
-        for _ in range(calls):
-            call()
-        end.record()
-        end.synchronize()
-        took = start.elapsed_time(end) / 1e3
+        events = _marks(call, calls, _recorded_event)
+        events[-1].synchronize()
+        times = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
     else:
-        began = time.perf_counter()
-        for _ in range(calls):
-            call()
-        took = time.perf_counter() - began
-    return max(place.gather(took))
+        times = [end - start for start, end in itertools.pairwise(_marks(call, calls, time.perf_counter))]
+    return max(place.gather(statistics.median(times)))
+
+
+def _marks(call: Callable[[], object], calls: int, mark: Callable[[], T]) -> list[T]:
+    """One before the first call, and one after each."""
+    marks = [mark()]
+    for _ in range(calls):
+        call()
+        marks.append(mark())
+    return marks
+
+
+def _recorded_event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def peak_bytes(call: Callable[[], T], place: Place) -> tuple[T, int]:

@@ -29,8 +29,8 @@ def _header(run: Run) -> str:
         f"- Command: `{run.command}`",
         f"- Hardware: {hardware.name}{ranks}, on {run.date}",
         f"- Versions: {versions}",
-        f"- Method: median of {run.rounds} shuffled round(s), each {run.seconds:g} s unmeasured and "
-        f"{run.seconds:g} s timed. A ratio is a time over that of the bare matmuls (the floor).",
+        f"- Method: median of {run.rounds} shuffled round(s), each timed for {run.seconds:g} s. "
+        "A ratio is a time over that of the bare matmuls (the floor).",
     ]
     if shapes:
         lines.append(f"- Shapes, N × H × V: {shapes}")

@@ -168,15 +168,18 @@ def test_a_child_that_dies_is_started_again_and_one_that_hangs_is_not():
         runner.close()
 
 
-def test_a_burst_times_only_its_second_half(monkeypatch):
+@pytest.mark.parametrize("dip_at", [0.1, 0.3, 0.5, 0.7])
+@pytest.mark.parametrize("steady", [0.01, 0.09])
+def test_a_burst_reads_the_steady_time_wherever_the_clocks_dip(dip_at, steady, monkeypatch):
     now = [0.0]
 
-    def call():  # twice as fast while cold
-        now[0] += 0.005 if now[0] < 0.1 else 0.01
+    def call():
+        is_cold, in_dip = now[0] < 0.05, dip_at <= now[0] < dip_at + 0.2
+        now[0] += steady * (0.85 if is_cold else 1.15 if in_dip else 1)
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    assert timing.burst(call, 0.2, CPU) == pytest.approx(10)
-    assert 0.35 < now[0] < 0.55
+    assert timing.burst(call, 0.6, CPU) == pytest.approx(1e3 * steady)
+    assert 0.65 < now[0] < 0.95
 
 
 def test_peak_memory_is_the_most_held_at_once(device):
