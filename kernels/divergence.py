@@ -67,13 +67,19 @@ def kl_term(p: tl.tensor, q: tl.tensor, r: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(r) < 0.25, series, p * r - p + q)
 
 
+@triton.jit
+def _less_log1p(s: tl.tensor) -> tl.tensor:
+    """s − log(1 + s), for |s| up to 1/4."""
+    tail = 1 / 6 - s * (1 / 7 - s * (1 / 8 - s * (1 / 9)))
+    return s * s * (1 / 2 - s * (1 / 3 - s * (1 / 4 - s * (1 / 5 - s * tail))))
+
+
 class _Mixed(NamedTuple):
-    """A row of the mixture m, in units of the greater of p and q."""
+    """A row of the mixture, in units of the greater of p and q."""
 
     m: Any
+    m_less_one: Any  # with its own relative accuracy
     lesser: Any  # of p and q
-    greater_ratio: Any  # log(greater / m)
-    greater_term: Any  # its `kl_term` against m
 
 
 @triton.jit
@@ -81,11 +87,28 @@ def _mix(r: tl.tensor, mixture: Mixture) -> _Mixed:
     lesser_weight = tl.where(r > 0, mixture.teacher, mixture.student)
     greater_weight = tl.where(r > 0, mixture.student, mixture.teacher)
     lesser = tl.exp2(-tl.abs(r) * LOG2_E)
-    m, s = greater_weight + lesser_weight * lesser, lesser_weight * expm1(-tl.abs(r))  # s is m − 1
-    # The term is s − log(1 + s), so one series serves it and the ratio.
-    series = s * s * (1 / 2 - s * (1 / 3 - s * (1 / 4 - s * (1 / 5 - s * (1 / 6 - s * (1 / 7 - s * (1 / 8)))))))
-    term = tl.where(s > -0.125, series, s - quick_log(m))
-    return _Mixed(m, lesser, greater_ratio=term - s, greater_term=term)
+    return _Mixed(greater_weight + lesser_weight * lesser, lesser_weight * expm1(-tl.abs(r)), lesser)
+
+
+@triton.jit
+def _mixture_terms(pair: Pair, mixture: Mixture) -> KLs:
+    """The greater's `kl_term` is s − log(1 + s), so it also gives the logarithm that the lesser's needs."""
+    m, s, lesser = _mix(pair.r, mixture)
+    student_is_greater = pair.r > 0
+    greater_term = tl.where(s > -0.25, _less_log1p(s), s - quick_log(m))
+    lesser_term = kl_term(lesser, m, greater_term - s - tl.abs(pair.r))
+    greater = tl.where(student_is_greater, pair.p, pair.q)
+    return KLs(
+        student=greater * tl.where(student_is_greater, greater_term, lesser_term),
+        teacher=greater * tl.where(student_is_greater, lesser_term, greater_term),
+    )
+
+
+@triton.jit
+def _student_ratio(r: tl.tensor, mixture: Mixture) -> tl.tensor:
+    """log(p / m). With a small β it is tiny even where r is not, and the direct form would cancel."""
+    s = mixture.teacher * expm1(-r)  # m / p − 1
+    return tl.where(tl.abs(s) < 0.25, _less_log1p(s) - s, tl.minimum(r, 0) - quick_log(_mix(r, mixture).m))
 
 
 @triton.jit
@@ -96,10 +119,7 @@ def kl_terms(x: tl.tensor, y: tl.tensor, pair: Pair, mixture: Mixture, KIND: tl.
     elif KIND == FORWARD_KL:
         teacher = kl_term(pair.q, pair.p, -pair.r) + tl.where((x == ABSENT) & (y != ABSENT), float("inf"), 0)
     else:
-        mixed, greater = _mix(pair.r, mixture), tl.where(pair.r > 0, pair.p, pair.q)
-        lesser_term = kl_term(mixed.lesser, mixed.m, mixed.greater_ratio - tl.abs(pair.r))
-        student = greater * tl.where(pair.r > 0, mixed.greater_term, lesser_term)
-        teacher = greater * tl.where(pair.r > 0, lesser_term, mixed.greater_term)
+        student, teacher = _mixture_terms(pair, mixture)
     return KLs(student, teacher)
 
 
@@ -117,6 +137,5 @@ def gradient_term(pair: Pair, student_kl: tl.tensor, mixture: Mixture, KIND: tl.
     elif KIND == FORWARD_KL:  # p − q
         term = tl.where(pair.r > 0, -pair.p, pair.q) * expm1(-tl.abs(pair.r))
     else:
-        student_ratio = _mix(pair.r, mixture).greater_ratio + tl.minimum(pair.r, 0)
-        term = mixture.student * pair.p * _excess(student_ratio, student_kl)
+        term = mixture.student * pair.p * _excess(_student_ratio(pair.r, mixture), student_kl)
     return term

@@ -37,7 +37,7 @@ def _kl_sums(
         normalizers = normalizers_of(by_token, token[:, None])
         student_kl = tl.zeros([BLOCK_SLOTS, BLOCK_COLUMNS], tl.float32)
         teacher_kl = tl.zeros([BLOCK_SLOTS, BLOCK_COLUMNS], tl.float32)
-        for start in range(0, vocab_rows, BLOCK_COLUMNS):
+        for start in tl.range(0, vocab_rows, BLOCK_COLUMNS, num_stages=3):  # few warps fit, so they load ahead
             column = start + tl.arange(0, BLOCK_COLUMNS)[None, :]
             # Masking the loads by the stride, whose factors Triton knows, lets them be wide.
             at, stored = slot.to(tl.int64)[:, None] * stride + column, live[:, None] & (column < stride)

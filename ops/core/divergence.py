@@ -47,6 +47,12 @@ def _log_ratios_to_mixture(r: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     return of_greater + r.clamp(max=0), of_greater - r.clamp(min=0)
 
 
+def _student_ratio(r: Tensor, beta: float) -> Tensor:
+    """log(p / m). With a small β it is tiny even where r is not, and the way through the greater would cancel."""
+    s = beta * (-r).expm1()  # m / p − 1
+    return torch.where(s.abs() < 0.5, -s.log1p(), _log_ratios_to_mixture(r, beta)[0])
+
+
 def kl_terms(x: Tensor, y: Tensor, inv_temperature: Tensor, normalizers: Normalizers, beta: float) -> KLs:
     p, q, r = compare(x, y, inv_temperature, normalizers)
     if beta == REVERSE_KL:
@@ -79,5 +85,4 @@ def gradient_term(pair: Pair, student_kl: Tensor, beta: float) -> Tensor:
         return pair.p * _excess(pair.r, student_kl)
     if beta == FORWARD_KL:  # p − q
         return torch.where(pair.r > 0, -pair.p, pair.q) * (-pair.r.abs()).expm1()
-    student_ratio, _ = _log_ratios_to_mixture(pair.r, beta)
-    return (1 - beta) * pair.p * _excess(student_ratio, student_kl)
+    return (1 - beta) * pair.p * _excess(_student_ratio(pair.r, beta), student_kl)

@@ -35,7 +35,8 @@ def grid(beta):
     sides = []
     for sign, weight in (1, beta), (-1, 1 - beta):  # the weight of the lesser of p and q
         edges = [0.25, math.log1p(math.expm1(0.25) / (1 - weight))]  # of `expm1` and of `kl_term`
-        edges += [-math.log1p(-0.125 / weight)] if weight > 0.125 else []  # of the logarithm
+        edges += [-math.log1p(-0.25 / weight)] if weight > 0.25 else []  # of the logarithm
+        edges += [math.log1p(0.25 / beta)] if sign < 0 else []  # of the gradient's
         dense = torch.cat([edge * torch.linspace(0.95, 1.05, 256 // len(edges)) for edge in edges])
         sides += [sign * dense, sign * torch.logspace(-5, math.log10(80), 512 - len(dense))]
     return torch.cat(sides)
@@ -51,6 +52,11 @@ def reference(r, beta):
         return [float(x) for x in (p, q, *terms, (1 - beta) * p * mpmath.log(p / m))]
 
 
+def truncation(s):
+    """Of the series for s − log(1 + s)."""
+    return abs(s) ** 10 / 10 / (1 - abs(s))
+
+
 def relative_bounds(r, beta):
     """Carries the errors of exp2 and the logarithm through to the three terms. Each d_x is the absolute error of x."""
     gap, weight = abs(r), beta if r > 0 else 1 - beta
@@ -59,12 +65,14 @@ def relative_bounds(r, beta):
     low = high - gap  # high and low are log(greater / m) and log(lesser / m)
     high_term, low_term = s + high, lesser * low - m * math.expm1(low)
 
-    # A series gets 6 roundings, its truncation included. Within 1% of its end, either side may have been taken.
+    # A series gets 6 roundings, its truncation included, and the logarithm's has a truncation of its own.
+    # Within 1% of a series' end, either side may have been taken.
     d_lesser = lesser * (EXP2_ERROR + 2 * ROUNDING * gap)
     d_m = weight * d_lesser + 3 * ROUNDING * m
     d_s = 6 * ROUNDING * -s + (weight * d_lesser if gap > 0.99 * 0.25 else 0)
-    if -s < 0.99 * 0.125:
-        d_high, d_high_term = d_s / m + 2 * ROUNDING * high, d_s * -s / m + 6 * ROUNDING * high_term
+    if -s < 0.99 * 0.25:
+        d_high = d_s / m + 2 * ROUNDING * high + truncation(s)
+        d_high_term = d_s * -s / m + 6 * ROUNDING * high_term + truncation(s)
     else:
         d_high = LOG_ERROR + d_m / m + 8 * ROUNDING * high
         d_high_term = d_high + d_s
@@ -75,11 +83,18 @@ def relative_bounds(r, beta):
         d_low_term = lesser * d_low + (d_lesser + 2 * ROUNDING * lesser) * (1 - low) + d_m
 
     kls = d_high_term / high_term, d_low_term / low_term
-    bounds = (*kls, d_high / high) if r > 0 else (*reversed(kls), d_low / -low)
+    if r > 0:
+        gradient = d_high / high
+    elif (excess := beta * math.expm1(gap)) < 0.99 * 0.25:  # m / p − 1, which has the same series
+        d_exp = math.exp(gap) * (EXP2_ERROR + 2 * ROUNDING * gap) if gap > 0.99 * 0.25 else 0
+        gradient = (8 * ROUNDING * excess + beta * d_exp + truncation(excess)) / -low
+    else:
+        gradient = (LOG_ERROR + d_m / m + 8 * ROUNDING * high) / -low + ROUNDING
+    bounds = (*kls, gradient) if r > 0 else (*reversed(kls), gradient)
     return [bound + 4 * ROUNDING for bound in bounds]  # for the last factors
 
 
-@pytest.mark.parametrize("beta", [1e-3, 0.03, 0.13, 0.3, 0.5, 0.9, 0.99, 1 - 1e-3])
+@pytest.mark.parametrize("beta", [1e-6, 1e-3, 0.03, 0.26, 0.3, 0.5, 0.9, 0.99, 1 - 1e-3])
 def test_the_terms_are_within_their_error_bounds(beta, device):
     r = grid(beta)
     exact = torch.tensor([reference(x, beta) for x in r.tolist()], dtype=torch.float64).T

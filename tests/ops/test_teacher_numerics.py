@@ -45,11 +45,14 @@ def check_both_functions(head, loss_fn, tolerance, kl_tolerance, **options):
     return want
 
 
-@pytest.mark.parametrize("beta", [1e-9, 1 - 1e-9])
-def test_beta_next_to_an_end(backend, beta):
+@pytest.mark.parametrize("beta", [1e-9, 1e-6, 1 - 1e-9])
+@pytest.mark.parametrize("function", [linear_logprobs, in_one_pass])
+def test_beta_next_to_an_end(backend, function, beta):
     options = {"teacher": make_teacher(), "divergence": beta, "temperature": 0.3}
-    got = linear_logprobs(*make(), backend=backend, **options).divergence
-    torch.testing.assert_close(got.double(), oracle(*make(), **options).divergence, rtol=1e-4, atol=0)
+    want, want_grads = run(oracle, *make(), total, **options)
+    got, grads = run(function, *make(), total, backend=backend, **options)
+    torch.testing.assert_close(got.divergence.double(), want.divergence, rtol=1e-4, atol=0)
+    assert_grads(grads, want_grads, GRAD_TOLERANCE[torch.float32])
 
 
 @each_divergence
