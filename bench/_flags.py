@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
     for flag, sets in (("--cases", _CASE_SETS), ("--contenders", _CONTENDER_SETS)):
         add(flag, default="all", help=f"comma-separated: {', '.join([*sets['all'], *sets])} (default: all)")
     add("--rounds", type=int, default=3, help="the median of this many is reported (default: 3)")
-    add("--seconds", type=float, default=0.6, help="for which a cell is timed in each round (default: 0.6)")
+    add("--seconds", type=float, default=0.6, help="how long a cell is timed in each round (default: 0.6)")
     add("--time-limit", type=float, default=math.inf, metavar="SECONDS", help="start nothing new after this")
     add(
         "--timeout",

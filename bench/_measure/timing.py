@@ -18,7 +18,7 @@ MIB = 2**20
 
 
 def burst(call: Callable[[], object], seconds: float, place: Place) -> float:
-    """Milliseconds for the median call of `seconds` of calls in a row. A quarter as long runs unmeasured before.
+    """Calls again and again for `seconds`, after a quarter as long unmeasured. Returns the median milliseconds.
 
     A card at its power limit is fast for the first 0.1 s of a load, and then slow for about 0.2 s in every second.
     A mean would depend on whether such a dip fell into the burst.
@@ -38,7 +38,7 @@ def one_call(call: Callable[[], object], place: Place) -> float:
 
 
 def _median_call(call: Callable[[], object], calls: int, place: Place) -> float:
-    """Seconds from the end of one call to the end of the next, on the slowest rank."""
+    """The median seconds from the end of one call to the end of the next, on the slowest rank."""
     if place.on_gpu:
         torch.cuda.current_stream().synchronize()  # or earlier work would hide the host's time
         events = _marks(call, calls, _recorded_event)

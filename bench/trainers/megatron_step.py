@@ -135,7 +135,7 @@ def main() -> int:
         parser.error(f"--repeats is {args.repeats}; pass 1 or more")
     require_gpu(parser, "megatron_step")
     place = Place.find()
-    size, seconds = (TINY, 0.01) if args.tiny else (QWEN3_0_6B, 0.4)
+    size, seconds = (TINY, 0.01) if args.tiny else (QWEN3_0_6B, 0.6)
     model = build_model(size)
     ids, labels = torch.randint(size.vocab, (2, size.batch, size.length)).cuda()
     positions = torch.arange(size.length).cuda()

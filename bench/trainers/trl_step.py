@@ -145,7 +145,7 @@ def main() -> None:
         for path, function in {"full logits": FullLogits, "TRL's fused head": ours.stock, "logitless": ours}.items():
             utils._ChunkedLogProbFunction = function
             rows.append(
-                {"device": place.device_name, "path": path, **measure(trainer, 0.01 if args.tiny else 0.4, place)}
+                {"device": place.device_name, "path": path, **measure(trainer, 0.01 if args.tiny else 0.6, place)}
             )
 
     print(

@@ -122,7 +122,7 @@ def run_paths(args: argparse.Namespace, checkpoint: str, attention: str, place: 
         try:
             with restore_forward, contextlib.redirect_stdout(io.StringIO()):
                 engine = build_engine(checkpoint, args.strategy, attention, settings)
-                row |= measure(engine, build_batch(engine, args), 0.01 if args.tiny else 0.4, place)
+                row |= measure(engine, build_batch(engine, args), 0.01 if args.tiny else 0.6, place)
         except Exception:  # one path's failure must not cost the others their figures
             row["failed"] = traceback.format_exc(limit=-1)[-900:]
         rows.append(row)

@@ -133,7 +133,7 @@ def main() -> None:
                 row: dict[str, Any] = {"device": name, "path": path, "prompt share": prompt_share}
                 try:
                     step = build_step(path, model, hidden, prompt_share)
-                    figures = measure(step, 0.01 if args.tiny else 0.4, place)
+                    figures = measure(step, 0.01 if args.tiny else 0.6, place)
                     text = "  ".join(f"{key} {value:<9.5g}" for key, value in figures.items())
                     row |= figures
                 except Exception:  # one path's failure must not cost the others their figures

@@ -29,7 +29,7 @@ from .coefficients import (
 )
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
-# Converted in runs of this many columns, a strip gives each thread one row, whose per-token terms it loads once.
+# A block converts its columns this many at a time, so that a thread stays in one row and loads its token's terms once.
 _RUN = tl.constexpr(64)
 
 
@@ -91,6 +91,7 @@ def _from_exponents(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
+    tl.static_assert(BLOCK_COLUMNS >= _RUN)
     first, count = tl.program_id(0) * BLOCK_COLUMNS, tl.load(slots.live_count)
     # If no token has dropped out, no row moves, and the blocks of a strip share its rows. Otherwise the first has all.
     moves = count != tl.load(kept.slots.live_count)
@@ -110,7 +111,7 @@ def _from_exponents(
             loaded = load_divergence(divergence, per_token, token)
             maxima = compare(m, teacher_m, rate, loaded.normalizers)
 
-        results: tl.tuple = ()
+        converted: tl.tuple = ()
         for offset in tl.static_range(0, BLOCK_COLUMNS, _RUN):
             columns = first + offset + tl.arange(0, _RUN)[None, :]
             at, inside = source * stride + columns, live & (columns < stride)
@@ -132,11 +133,11 @@ def _from_exponents(
                 dx += divergence_part(divergence, loaded, pair, KIND)
             if softcap is not None:
                 dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
-            results += (narrow(dx, slab.dtype.element_ty),)
+            converted += (narrow(dx, slab.dtype.element_ty),)
         tl.debug_barrier()
-        for i in tl.static_range(len(results)):
+        for i in tl.static_range(len(converted)):
             columns = first + i * _RUN + tl.arange(0, _RUN)[None, :]
-            tl.store(slab + slot.to(tl.int64) * stride + columns, results[i], mask=columns < stride)
+            tl.store(slab + slot.to(tl.int64) * stride + columns, converted[i], mask=columns < stride)
 
 
 def slab_from_exponents(

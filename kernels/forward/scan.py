@@ -68,12 +68,12 @@ def _to_exponentials(args: Arguments, per_token: PerToken, x: tl.tensor, tile: T
     return u * tl.exp2(m * per_token.rate - EXPONENT_OFFSET)[:, None]
 
 
-def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, group: int) -> int:
-    """The most slots that fit the budget, in whole groups of `group` slots if one fits."""
+def _chunk_size(slot_count: int, budget: int, bytes_per_slot: int, group_slots: int) -> int:
+    """The most slots that fit the budget, in whole groups of tiles if one fits."""
     most = max(SLOT_MULTIPLE, budget // bytes_per_slot)
     if slot_count <= most:
         return slot_count
-    return most - most % (group if most >= group else SLOT_MULTIPLE)
+    return most - most % (group_slots if most >= group_slots else SLOT_MULTIPLE)
 
 
 def _part_width(slot_count: int, vocab_rows: int, tiles: Tiles) -> int:
@@ -88,15 +88,17 @@ def scan(
     """Reduces all of `weight`'s rows. Also returns the logits in the form to `keep`."""
     slot_count, vocab_rows = slots.token.shape[0], weight.shape[0]
     size, logits, out = slot_count, None, None  # `size` is the number of slots in one matmul
-    group = group_for(tiles, hidden.shape[1]) * tiles.m
+    group_slots = group_for(tiles, hidden.shape[1]) * tiles.m
     if keep == "logits":
         logits = empty_logits(hidden, size, vocab_rows)
     elif wanted.top_k > 1:
         width = _part_width(slot_count, vocab_rows, tiles)
-        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, group)
+        size = _chunk_size(slot_count, TOP_K_BYTES, 4 * width, group_slots)
         logits = empty_logits(hidden, size, width)
     elif not keep:
-        size = _chunk_size(slot_count, SCRATCH_BYTES, bytes_per_slot(wanted, ceil_div(vocab_rows, tiles.n)), group)
+        size = _chunk_size(
+            slot_count, SCRATCH_BYTES, bytes_per_slot(wanted, ceil_div(vocab_rows, tiles.n)), group_slots
+        )
     reduction = Reduction(hidden.shape[0], vocab_rows, slots, transform, tiles, wanted, size, logits)
 
     kept: Any = KeptLogits(logits, slots) if keep == "logits" and logits is not None else None

@@ -12,13 +12,16 @@ from .schedule import Tile, pointers_to
 
 
 @triton.constexpr_function
-def _has_layout(kind: Any) -> bool:
-    return hasattr(kind, "layout")
+def _has_layout(tensor_type: Any) -> bool:
+    return hasattr(tensor_type, "layout")
 
 
 @gluon.constexpr_function
 def _runs_of_four(rows: int, columns: int) -> gl.DistributedLinearLayout:
-    """The tensor cores' layout, once each thread has traded half of its pairs of columns with its neighbour."""
+    """The tensor cores' layout, once each thread has traded half of its pairs of columns with its neighbour.
+
+    Each warp has 16 rows, and there are at least 16 columns.
+    """
     return gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [8, 0], *([0, 16 << i] for i in range((columns // 32).bit_length()))],
         lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
@@ -29,8 +32,8 @@ def _runs_of_four(rows: int, columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _widen(tile: Tile, x: gl.tensor) -> gl.tuple:
-    """A thread has only two adjacent columns. In 16 bits, a store of those would fill half of each 32-byte sector."""
+def _in_runs_of_four(tile: Tile, x: gl.tensor) -> gl.tuple:
+    """With a thread's own two adjacent columns it takes twice the stores, and in 16 bits each fills half a sector."""
     LAYOUT: gl.constexpr = _runs_of_four(x.shape[0], x.shape[1])
     rows = gl.convert_layout(tile.rows, gl.SliceLayout(1, LAYOUT))
     columns = tile.first_column + gl.arange(0, x.shape[1], gl.SliceLayout(0, LAYOUT))
@@ -42,5 +45,5 @@ def store_tile(matrix: tl.tensor, stride: tl.tensor, tile: Tile, x: tl.tensor) -
     """It has no mask, so `matrix` needs room for whole tiles."""
     x = narrow(x, matrix.dtype.element_ty)
     if _has_layout(x.type):  # under Gluon. Triton itself chooses a layout for each store.
-        tile, x = _widen(tile, x)
+        tile, x = _in_runs_of_four(tile, x)
     tl.store(pointers_to(matrix, stride, tile), x)

@@ -73,7 +73,7 @@ def tiles_for(target: Target, dtype: torch.dtype, tf32: bool = False) -> Tiles:
 
 
 def group_for(tiles: Tiles, h: int, gradient: bool = False) -> int:
-    """The tile rows that stay together, in a product of logits or of a gradient."""
+    """The tile rows that stay together, in a product of logits or of a gradient. For two heads, `h` is their sum."""
     if h > tiles.narrow_h:
         return tiles.group
     # L2 has room for twice the hidden states, so the weight is read half as often. A gradient's wave spans whole rows
