@@ -83,7 +83,7 @@ class Task(NamedTuple):
 def _parts_of_k(tiles: tl.tensor, k_steps: tl.tensor) -> tl.tensor:
     """Into how many parts to cut K so that the launch ends soonest. Few tiles would leave most processors idle."""
     blocks, best = tl.num_programs(0), 1
-    if tiles < _MAX_WAVES * blocks:
+    if tiles < blocks * _MAX_WAVES:  # a constant on the left would make a constant of the product
         least = (tiles + blocks - 1) // blocks * (k_steps + _EPILOGUE_STEPS) * 15 // 16  # a small gain is none
         for parts in range(2, tl.minimum(tl.minimum(blocks, _MAX_PARTS), k_steps // _MIN_PART_STEPS) + 1):
             waves = (tiles * parts + blocks - 1) // blocks
