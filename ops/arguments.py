@@ -11,7 +11,7 @@ from .backends.choice import use_fused
 from .core.autograd import needs_of
 from .core.logit_grad import drop_repeats
 from .core.types import Inputs, Options
-from .core.wiring import WiredWeight
+from .grad_sink import WeightAndGradSink
 from .teacher import Teacher, beta_of, check_shared_vocabulary, check_teacher
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-8, 1e30
@@ -22,19 +22,19 @@ MAX_IDS = 4096
 class Call(NamedTuple):
     inputs: Inputs
     options: Options
-    wiring: WiredWeight
+    wiring: WeightAndGradSink
     support_width: int  # how many leading columns of inputs.ids are the label and its support
 
 
-def unwired(weight: Tensor) -> WiredWeight:
+def unwired(weight: Tensor) -> WeightAndGradSink:
     """A user's weight, whose gradient goes to autograd."""
     checks.check_tensor("weight", weight, None, None)
-    return WiredWeight(weight)
+    return WeightAndGradSink(weight)
 
 
 def parse(
     hidden: Tensor,
-    wiring: WiredWeight,
+    wiring: WeightAndGradSink,
     labels: Tensor,
     *,
     temperature: float | Tensor,

@@ -14,7 +14,7 @@ from .core.custom_ops import traced_forward
 from .core.forward import forward
 from .core.logit_grad import logit_grad
 from .core.types import Outputs
-from .core.wiring import WiredWeight
+from .grad_sink import WeightAndGradSink
 from .result import LogProbs, assemble, unflatten
 from .teacher import Teacher
 
@@ -105,7 +105,7 @@ def linear_logprobs(
     return unflatten(flat_logprobs(call), labels.shape)
 
 
-def wired_logprobs(hidden: Tensor, weight: WiredWeight, labels: Tensor, **options: Any) -> LogProbs:
+def logprobs_with_sink(hidden: Tensor, weight: WeightAndGradSink, labels: Tensor, **options: Any) -> LogProbs:
     """`linear_logprobs` for the Megatron patch and the adapters, whose trainers handle gradients in their own way."""
     return unflatten(flat_logprobs(parse(hidden, weight, labels, **with_defaults(options))), labels.shape)
 

@@ -11,7 +11,7 @@ from .checks import check_tensor, is_traced_by_make_fx
 from .core.autograd import untraced
 from .core.one_pass import one_pass_loss, saves_a_matmul
 from .core.types import DIFFERENTIABLE, Inputs, Outputs
-from .core.wiring import WiredWeight
+from .grad_sink import WeightAndGradSink
 from .logprobs import flat_logprobs, with_defaults
 from .result import LogProbs, assemble, map_fields, unflatten
 
@@ -39,15 +39,15 @@ def linear_token_loss(
         The sum of the scored tokens' losses, differentiable in hidden, weight and bias; and the tokens'
         `LogProbs`, detached.
     """
-    return wired_token_loss(hidden, unwired(weight), labels, loss_fn, *per_token, **options)
+    return token_loss_with_sink(hidden, unwired(weight), labels, loss_fn, *per_token, **options)
 
 
-def wired_token_loss(
-    hidden: Tensor, weight: WiredWeight, labels: Tensor, loss_fn: LossFunction, *per_token: Tensor, **options: Any
+def token_loss_with_sink(
+    hidden: Tensor, weight: WeightAndGradSink, labels: Tensor, loss_fn: LossFunction, *per_token: Tensor, **options: Any
 ) -> tuple[Tensor, LogProbs]:
-    """`linear_token_loss` for the Megatron patch and the adapters. See `wired_logprobs`."""
+    """`linear_token_loss` for the Megatron patch and the adapters. See `logprobs_with_sink`."""
     if torch.compiler.is_dynamo_compiling():  # the chunk loop calls autograd, which a graph cannot hold
-        return torch.compiler.disable(wired_token_loss)(hidden, weight, labels, loss_fn, *per_token, **options)
+        return torch.compiler.disable(token_loss_with_sink)(hidden, weight, labels, loss_fn, *per_token, **options)
     if torch.compiler.is_exporting() or is_traced_by_make_fx():
         raise RuntimeError(
             "linear_token_loss calls autograd, which make_fx and torch.export cannot record. Use linear_logprobs"

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 
 from ..core.types import Backend, Options
-from ..warn import warn_once
+from ..warn import warn_fallback
 from . import unfused
 
 
@@ -27,7 +27,7 @@ def use_fused(backend: str, device: torch.device) -> bool:
     if backend == "fused":
         raise RuntimeError(f"backend='fused' cannot run: {obstacle}. Use backend='auto' or 'unfused'.")
     if device.type != "cpu":
-        warn_once(f"logitless is using its slower, unfused backend: {obstacle}.")
+        warn_fallback(f"logitless is using its slower, unfused backend: {obstacle}.")
     return False
 
 

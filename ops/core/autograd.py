@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..grad_sink import WeightAndGradSink
 from .backward import backward
 from .collectives import gather_hidden
 from .forward import forward
 from .types import DIFFERENTIABLE, SAVED_FOR_BACKWARD, Gradients, Inputs, Needs, Options, Outputs
-from .wiring import WiredWeight
 
 
-def eager_forward(inputs: Inputs, options: Options, wiring: WiredWeight) -> Outputs:
+def eager_forward(inputs: Inputs, options: Options, wiring: WeightAndGradSink) -> Outputs:
     """Runs the forward pass, recorded for autograd if anything needs a gradient."""
     if any(needs_of(inputs)):
         return Outputs(*_TwoPasses.apply(options, wiring, *inputs))
@@ -79,7 +79,7 @@ def for_each_input(gradients: Gradients) -> list[Tensor | None]:
 
 class _TwoPasses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: Options, wiring: WiredWeight, *tensors: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, options: Options, wiring: WeightAndGradSink, *tensors: Any) -> tuple[Any, ...]:
         inputs = Inputs(*tensors)
         outputs, _ = forward(gather_hidden(inputs, options), options)
         save(ctx, inputs, options, outputs)

@@ -6,10 +6,10 @@ from typing import Any
 
 from ...kernels.backlog import compiling_together
 from ..backends.choice import get_backend
+from ..grad_sink import WeightAndGradSink
 from .collectives import gather_hidden
 from .driver import Driver, wanted_of
 from .types import Gradients, Inputs, Needs, Options, Outputs, Slab
-from .wiring import WiredWeight
 
 
 def slabs(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options, kept: Any = None) -> Iterator[Slab]:
@@ -20,10 +20,15 @@ def slabs(upstream: Outputs, saved: Outputs, inputs: Inputs, options: Options, k
 
 @compiling_together()
 def backward(
-    upstream: Outputs, saved: Outputs, needs: Needs, inputs: Inputs, options: Options, wiring: WiredWeight | None = None
+    upstream: Outputs,
+    saved: Outputs,
+    needs: Needs,
+    inputs: Inputs,
+    options: Options,
+    wiring: WeightAndGradSink | None = None,
 ) -> Gradients:
     # The saved weight is the one to trust: FSDP may have freed or resized the tensor that `wiring` holds.
-    wiring = dataclasses.replace(wiring or WiredWeight(None), weight=inputs.weight)
+    wiring = dataclasses.replace(wiring or WeightAndGradSink(None), weight=inputs.weight)
     driver = Driver(wanted_of(inputs, needs), options, wiring)
     for slab in slabs(upstream, saved, gather_hidden(inputs, options), options):
         driver.add(slab)

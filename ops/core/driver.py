@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..grad_sink import WeightAndGradSink
 from .collectives import reduces_hidden_grad, start_hidden_reduction
 from .types import Destination, Gradients, Inputs, Needs, Options, Slab
-from .wiring import WiredWeight
 
 
 class Wanted(NamedTuple):
@@ -43,7 +43,7 @@ class Driver:
         self,
         wanted: Wanted,
         options: Options,
-        wiring: WiredWeight,
+        wiring: WeightAndGradSink,
         sums: Gradients = Gradients(),  # noqa: B008  (a tuple)
         scale: Tensor | None = None,
     ) -> None:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...kernels.backlog import compiling_together
 from ..backends.choice import get_backend
+from ..grad_sink import WeightAndGradSink
 from .autograd import eager_backward, needs_of
 from .backward import slabs
 from .chunks import cast_weights, one_pass_chunks
@@ -17,7 +18,6 @@ from .collectives import gather_hidden
 from .driver import Driver, wanted_of
 from .forward import forward
 from .types import Inputs, Needs, Options, Outputs
-from .wiring import WiredWeight
 
 # From a chunk's tokens, inputs and outputs to its loss, and that loss's gradient for each output.
 ChunkLoss = Callable[[slice, Inputs, Outputs], tuple[Tensor, Outputs]]
@@ -33,7 +33,7 @@ def saves_a_matmul(inputs: Inputs, options: Options) -> bool:
     return any(needs_of(inputs)) and options.dense and inputs.weight is not None and inputs.token_count > 0
 
 
-def one_pass_loss(inputs: Inputs, options: Options, wiring: WiredWeight, chunk_loss: ChunkLoss) -> Tensor:
+def one_pass_loss(inputs: Inputs, options: Options, wiring: WeightAndGradSink, chunk_loss: ChunkLoss) -> Tensor:
     """The sum of the chunks' losses."""
     return _OnePass.apply(
         inputs.hidden, inputs.weight, inputs.bias, needs_of(inputs), inputs, options, wiring, chunk_loss
@@ -69,7 +69,7 @@ class _OnePass(torch.autograd.Function):
         needs: Needs,
         inputs: Inputs,
         options: Options,
-        wiring: WiredWeight,
+        wiring: WeightAndGradSink,
         chunk_loss: ChunkLoss,
     ) -> Tensor:
         ctx.wanted, ctx.options, ctx.wiring = wanted_of(inputs, needs), options, wiring

@@ -4,6 +4,7 @@ from .ops.logprobs import linear_logprobs
 from .ops.result import LogProbs
 from .ops.teacher import Teacher
 from .ops.token_loss import linear_token_loss
+from .ops.warn import FallbackWarning
 
 __version__ = "0.1.0"
-__all__ = ["LogProbs", "Teacher", "linear_logprobs", "linear_token_loss"]
+__all__ = ["FallbackWarning", "LogProbs", "Teacher", "linear_logprobs", "linear_token_loss"]

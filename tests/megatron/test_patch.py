@@ -354,7 +354,7 @@ def test_padded_vocabulary_and_gathered_logits():
 def skip_masses_at_the_op():
     """Of two MTP heads and the main head, in each way to set the option."""
     model, batch = models.build_gpt(mtp_num_layers=2), checks.make_batch()
-    with mock.patch.object(head, "wired_logprobs", wraps=head.wired_logprobs) as op:
+    with mock.patch.object(head, "logprobs_with_sink", wraps=head.logprobs_with_sink) as op:
         forward_logprobs(model, *batch.args, labels=batch.labels, skip_mass=0.1)
         patch(model, skip_mass=0.01)
         model(*batch.args, labels=batch.labels)

@@ -12,8 +12,8 @@ from logitless import linear_logprobs, linear_token_loss
 from logitless.ops.arguments import parse
 from logitless.ops.core.custom_ops import traced_forward
 from logitless.ops.core.types import SAVED_FOR_BACKWARD, Needs, Outputs
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import wired_logprobs
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink
 from tests.support.cases import (
     DEVICE,
     assert_grads,
@@ -96,7 +96,7 @@ def test_inductor_with_autocast_and_a_frozen_weight():
 def test_opcheck(backend, options):
     hidden, weight, labels = make((3,))
     keywords = linear_logprobs.__kwdefaults__ | {"backend": backend} | options(3)
-    call = parse(hidden.requires_grad_(), WiredWeight(weight.requires_grad_()), labels, **keywords)
+    call = parse(hidden.requires_grad_(), WeightAndGradSink(weight.requires_grad_()), labels, **keywords)
     arguments = (*call.inputs._replace(hidden=hidden), *call.options)
     results = torch.library.opcheck(torch.ops.logitless.score, arguments)
     with torch.no_grad():
@@ -163,8 +163,8 @@ def test_a_weight_with_a_gradient_buffer_runs_eagerly_inside_compiled_code():
     def grads(wrap):
         hidden, weight, labels = make(dtype=torch.bfloat16)
         buffer = torch.zeros_like(weight, dtype=torch.float32)
-        wired = WiredWeight(weight.requires_grad_(), lambda: buffer)
-        function = wrap(lambda hidden: wired_logprobs(hidden * 2, wired, labels).log_probs.sum())
+        wired = WeightAndGradSink(weight.requires_grad_(), lambda: buffer)
+        function = wrap(lambda hidden: logprobs_with_sink(hidden * 2, wired, labels).log_probs.sum())
         with torch.no_grad():
             evaluated = function(hidden)
         function(hidden.requires_grad_()).backward()

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from logitless import linear_logprobs
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import wired_logprobs
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink
 from tests.support.cases import (
     DEVICE,
     GRAD_TOLERANCE,
@@ -165,7 +165,7 @@ def test_given_logits():
     logits, identity = hidden @ weight.T, torch.eye(300, device=DEVICE)
     want, (want_grad, _) = run(oracle, logits, identity, labels, **options)
     shard = logits.chunk(2, 1)[dist.get_rank()].requires_grad_()
-    out = wired_logprobs(shard, WiredWeight(None), labels, group=dist.group.WORLD, **options)
+    out = logprobs_with_sink(shard, WeightAndGradSink(None), labels, group=dist.group.WORLD, **options)
     assert_values(out, want)
     assert_grads(torch.autograd.grad(weighted_loss(out), shard), [want_grad.chunk(2, 1)[dist.get_rank()]], 2e-5)
 
@@ -256,8 +256,8 @@ def test_a_module_may_return_the_result_to_a_data_parallel_wrapper(wrapper):
 def hidden_grad_over_ranks(reduce_hidden_grad=True, **options):
     """This rank's dH, and the oracle's on the whole weight."""
     hidden, weight, labels = make((6,), v=600)
-    shard = WiredWeight(weight.chunk(2)[dist.get_rank()], reduce_hidden_grad=reduce_hidden_grad)
-    out = wired_logprobs(hidden.requires_grad_(), shard, labels, group=dist.group.WORLD, **options)
+    shard = WeightAndGradSink(weight.chunk(2)[dist.get_rank()], reduce_hidden_grad=reduce_hidden_grad)
+    out = logprobs_with_sink(hidden.requires_grad_(), shard, labels, group=dist.group.WORLD, **options)
     return torch.autograd.grad(weighted_loss(out), hidden), run(oracle, hidden, weight, labels)[1][:1]
 
 

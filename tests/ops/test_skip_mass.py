@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from logitless.ops.backends import fused, unfused
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import share_of_work, wired_logprobs
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink, share_of_work
 from tests.support.cases import (
     DEVICE,
     GRAD_TOLERANCE,
@@ -261,6 +261,6 @@ def test_into_a_trainers_buffer_and_through_the_token_loss(backend):
     assert_same_bits(grads, want)
     buffer = torch.ones_like(weight)
     log_probs(
-        wired_logprobs(hidden, WiredWeight(weight.requires_grad_(), lambda: buffer), labels, **options)
+        logprobs_with_sink(hidden, WeightAndGradSink(weight.requires_grad_(), lambda: buffer), labels, **options)
     ).backward()
     torch.testing.assert_close(buffer - 1, want[1])

@@ -8,9 +8,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from logitless import linear_logprobs, linear_token_loss
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import wired_logprobs
-from logitless.ops.token_loss import wired_token_loss
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink
+from logitless.ops.token_loss import token_loss_with_sink
 from tests.support.cases import (
     DEVICE,
     GRAD_TOLERANCE,
@@ -115,10 +115,10 @@ def test_without_entropy_offloaded_into_a_buffer_and_twice(last_temperature, sma
     temperature[-1], upstream[-1] = last_temperature, 0.01
     _, want = run(oracle, *args, lambda out: (out.log_probs * upstream).sum() / 4, temperature=temperature)
     buffer = torch.zeros_like(weight, dtype=torch.float32)
-    head = hidden.requires_grad_(), WiredWeight(weight.requires_grad_(), lambda: buffer), labels
+    head = hidden.requires_grad_(), WeightAndGradSink(weight.requires_grad_(), lambda: buffer), labels
     options = {"temperature": temperature, "entropy": False, "backend": "fused"}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), torch.clone):
-        loss, _ = wired_token_loss(*head, lambda out, g: out.log_probs * g, upstream, **options)
+        loss, _ = token_loss_with_sink(*head, lambda out, g: out.log_probs * g, upstream, **options)
     (loss / 4).backward(retain_graph=True)
     assert_grads([hidden.grad, buffer], want, GRAD_TOLERANCE[torch.bfloat16])
     doubled = [2 * hidden.grad, 2 * buffer]
@@ -221,11 +221,11 @@ def test_gradient_buffer_is_added_to_in_backward_only(backend, tokens, passes, s
     _, (_, want) = run(oracle, hidden, weight, labels, lambda out: sft(out).sum() / 4, **options)
     before = rand(300, 48)
     buffer = before.clone()
-    args = hidden, WiredWeight(weight.requires_grad_(), lambda: buffer), labels
+    args = hidden, WeightAndGradSink(weight.requires_grad_(), lambda: buffer), labels
     if passes == 1:
-        loss, _ = wired_token_loss(*args, sft, backend=backend, **options)
+        loss, _ = token_loss_with_sink(*args, sft, backend=backend, **options)
     else:
-        loss = sft(wired_logprobs(*args, backend=backend, **options)).sum()
+        loss = sft(logprobs_with_sink(*args, backend=backend, **options)).sum()
     assert torch.equal(buffer, before)
     (loss / 4).backward()
     assert weight.grad is None

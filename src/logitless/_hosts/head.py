@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from logitless import LogProbs, Teacher
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import wired_logprobs
-from logitless.ops.token_loss import wired_token_loss
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink
+from logitless.ops.token_loss import token_loss_with_sink
 
 from .transform import Transform
 
@@ -44,9 +44,9 @@ class HeadInputs:
         constants: Any = {name: x.detach() for name, x in self.tensors.items()}
         return replace(self, **constants)
 
-    def wired_weight(self) -> WiredWeight:
+    def weight_and_sink(self) -> WeightAndGradSink:
         """A host with its own gradient handling overrides this."""
-        return WiredWeight(self.weight)
+        return WeightAndGradSink(self.weight)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Scorer:
     moved_to: torch.device | None = None  # where the model has sent its logits since the head, as under a device_map
 
     def logprobs(self, labels: Tensor | None, options: dict[str, Any]) -> LogProbs:
-        return self._to_caller(wired_logprobs(**self._arguments(labels, options)))
+        return self._to_caller(logprobs_with_sink(**self._arguments(labels, options)))
 
     def token_loss(
         self, labels: Tensor | None, loss_fn: Callable[..., Tensor], per_token: tuple, options: dict[str, Any]
@@ -67,7 +67,7 @@ class Scorer:
         arguments = self._arguments(labels, options)
         hidden, weight, head_labels = (arguments.pop(name) for name in ("hidden", "weight", "labels"))
         rest = [self._to_head(f"per_token[{i}]", x, "...", broadcasts=True) for i, x in enumerate(per_token)]
-        loss, out = wired_token_loss(hidden, weight, head_labels, loss_fn, *rest, **arguments)
+        loss, out = token_loss_with_sink(hidden, weight, head_labels, loss_fn, *rest, **arguments)
         return loss.to(self.moved_to), self._to_caller(out)
 
     def as_teacher(self, dtype: torch.dtype) -> Teacher:
@@ -83,7 +83,7 @@ class Scorer:
         for name in from_head.keys() & options.keys():
             raise TypeError(f"{name} comes from the model's output layer; leave it out")
         arguments = self.transform.before(inputs.defaults | options) | from_head
-        arguments |= {"hidden": inputs.hidden, "weight": inputs.wired_weight()}
+        arguments |= {"hidden": inputs.hidden, "weight": inputs.weight_and_sink()}
         arguments["labels"] = self._to_head("labels", labels)
         for name in ("temperature", "mask"):
             if isinstance(value := options.get(name), Tensor) and value.numel() != 1:

@@ -13,7 +13,7 @@ from logitless._hosts.graph import inside_function
 from logitless._hosts.head import HeadInputs
 from logitless._hosts.logits import DeferredLogits
 from logitless._hosts.per_thread import current, redirected
-from logitless.ops.core.wiring import WiredWeight
+from logitless.ops.grad_sink import WeightAndGradSink
 
 from ._model import tp_group
 from ._options import patch_options
@@ -103,11 +103,11 @@ class MegatronHead(HeadInputs):
     reduce_hidden_grad: bool = True
     into_main_grad: bool = False
 
-    def wired_weight(self) -> WiredWeight:
+    def weight_and_sink(self) -> WeightAndGradSink:
         if self.into_main_grad and hasattr(self.weight, "main_grad"):
             target = _MainGrad(self.weight)
-            return WiredWeight(self.weight, target.buffer, target.finish, self.reduce_hidden_grad)
-        return WiredWeight(self.weight, reduce_hidden_grad=self.reduce_hidden_grad)
+            return WeightAndGradSink(self.weight, target.buffer, target.finish, self.reduce_hidden_grad)
+        return WeightAndGradSink(self.weight, reduce_hidden_grad=self.reduce_hidden_grad)
 
 
 class _MainGrad:

@@ -86,7 +86,7 @@ def test_arguments_of_the_loss(more, device):
 def test_skip_mass_reaches_the_op(device):
     model, batch = tiny_model("llama", device), labelled_batch(device)
     patch(model, skip_mass=0.01, backend=BACKEND)
-    with mock.patch.object(head, "wired_logprobs", wraps=head.wired_logprobs) as op:
+    with mock.patch.object(head, "logprobs_with_sink", wraps=head.logprobs_with_sink) as op:
         model(**batch)
         causal_lm_logprobs(model, batch, skip_mass=0.02, backend=BACKEND)
     assert [call.kwargs["skip_mass"] for call in op.call_args_list] == [0.01, 0.02]

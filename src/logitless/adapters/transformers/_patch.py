@@ -16,8 +16,8 @@ from torch import nn
 from logitless._hosts.linear_head import DATA_PARALLEL, warn_unfused
 from logitless._hosts.replaced import origin, replaced
 from logitless.ops import checks
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import wired_logprobs
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink
 
 from ._losses import FusedLoss, check_seams, fuse_label_smoother, why_own_loss
 from ._model import causal_lm
@@ -113,4 +113,4 @@ def _check_options(lm: Any, options: dict[str, Any]) -> None:
     checks.check_choice("backend", options.get("backend", "auto"), checks.BACKENDS)
     # The op checks the rest, on no tokens.
     weight = torch.zeros(1, device="cpu").expand(lm.config.get_text_config().vocab_size, 1)
-    wired_logprobs(weight[:0], WiredWeight(weight), weight[:0, 0].long(), **options | {"backend": "unfused"})
+    logprobs_with_sink(weight[:0], WeightAndGradSink(weight), weight[:0, 0].long(), **options | {"backend": "unfused"})

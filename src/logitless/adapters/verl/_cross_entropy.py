@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from logitless.ops import checks
-from logitless.ops.core.wiring import WiredWeight
-from logitless.ops.logprobs import wired_logprobs
+from logitless.ops.grad_sink import WeightAndGradSink
+from logitless.ops.logprobs import logprobs_with_sink
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -36,9 +36,9 @@ def linear_cross_entropy(
     checks.check_tensor("weight", weight, checks.FLOATS, hidden)
     checks.check_tensor("labels", labels, checks.INTEGERS, hidden)
     checks.check_choice("reduction", str(reduction).lower(), tuple(_REDUCTIONS))
-    out = wired_logprobs(
+    out = logprobs_with_sink(
         hidden.reshape(-1, hidden.shape[-1]),
-        WiredWeight(weight, reduce_hidden_grad=False),
+        WeightAndGradSink(weight, reduce_hidden_grad=False),
         labels.reshape(-1),
         temperature=temperature,
         group=group,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class WiredWeight:
+class WeightAndGradSink:
     """Passed to the op in place of `weight`."""
 
     # None: `hidden` holds this rank's logits already, from a head that the kernels cannot reproduce.
