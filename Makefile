@@ -5,15 +5,18 @@ else
 PYTHON := .venv/bin/python
 INSTALLED := .venv/.installed
 endif
-TEST_FLAGS ?= -n auto --maxprocesses 8
+TEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint install
+.PHONY: demo test test-all lint install
 
 demo: $(INSTALLED)
 	$(PYTHON) -m logitless.bench.demo
 
 test: $(INSTALLED)
-	$(PYTHON) -m pytest $(TEST_FLAGS)
+	$(PYTHON) -m pytest --quiet --quick $(TEST_FLAGS)
+
+test-all: $(INSTALLED)
+	$(PYTHON) -m pytest --quiet $(TEST_FLAGS)
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check .

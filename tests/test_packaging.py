@@ -51,6 +51,14 @@ def test_a_wheel_from_a_checkout_is_whole(checkout, tmp_path):
     assert_whole(build("build_wheel", checkout, tmp_path / "wheel"))
 
 
+def test_an_install_leaves_triton_to_torch(checkout, tmp_path):
+    """ROCm's torch brings its Triton under another name, and a second one would overwrite its files."""
+    with zipfile.ZipFile(build("build_wheel", checkout, tmp_path / "wheel")) as archive:
+        metadata = archive.read(f"logitless-{logitless.__version__}.dist-info/METADATA").decode()
+    required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist:")]
+    assert "Requires-Dist: torch>=2.9" in required and not [line for line in required if "triton" in line]
+
+
 def test_a_wheel_from_an_sdist_is_whole(checkout, tmp_path):
     """Like a zip of the source, an sdist has no links."""
     with tarfile.open(build("build_sdist", checkout, tmp_path / "sdist")) as archive:
