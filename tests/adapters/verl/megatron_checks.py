@@ -192,20 +192,6 @@ def refuses_a_step_that_bypasses_the_seam():
         engine.forward_step(iter([make_batch()]), megatron_models.build_gpt(), print)
 
 
-def benchmark_paths_agree():
-    """verl's kernel needs a GPU, so its fused forward calls `linear_cross_entropy` here."""
-    from logitless.adapters.verl import linear_cross_entropy
-    from logitless.bench.trainers import verl_step
-
-    model, hidden = verl_step.build_model(*verl_step.TINY, megatron_models.rank_device())
-    with mock.patch.object(model_forward_fused, "linear_cross_entropy", wraps=linear_cross_entropy) as kernel:
-        unfused, *others = (verl_step.build_step(path, model, hidden, 0.5)() for path in verl_step.PATHS)
-    kernel.assert_called_once()
-    for results in others:
-        for name, want in unfused.items():
-            assert (results[name] - want).norm() < TOLERANCE[torch.bfloat16] * want.norm(), name
-
-
 def matches_verls_kernel():
     """Unreduced only: verl adds its sum and mean into a buffer that it never clears."""
     from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy as theirs

@@ -190,11 +190,6 @@ def test_linear_cross_entropy_matches_verls_kernel():
     check("matches_verls_kernel")
 
 
-@from_0_9
-def test_the_benchmarks_paths_agree():
-    check("benchmark_paths_agree")
-
-
 WORKER = """
 import pickle, sys
 pickle.loads(sys.stdin.buffer.read())

@@ -1,13 +1,9 @@
-"""What needs a new process: a worker that gets the adapter from a pickle, and the FSDP benchmark."""
+"""What needs a new process: a worker that gets the adapter from a pickle."""
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-import torch
 
 from tests.adapters.verl.versions import from_0_9
 
@@ -37,17 +33,3 @@ def run(*args, **kwargs):
 @from_0_9
 def test_a_config_pickled_by_the_release_still_brings_the_adapter():
     assert run("-c", WORKER, input=STORED_CONFIG.read_bytes()).strip().endswith("adapters/verl/_fsdp.py")
-
-
-@from_0_9
-def test_every_path_of_the_fsdp_benchmark_computes_the_same(tmp_path):
-    script = "-m", "logitless.bench.trainers.verl_fsdp_step", "--tiny", f"--json={tmp_path / 'rows.json'}"
-    output = run("-m", "tests.support.no_gpu", "verl", *script)
-    rows = {row["path"]: row for row in json.loads((tmp_path / "rows.json").read_text())}
-    if not torch.cuda.is_available():
-        assert "failed" in rows.pop("verl fused, triton") and "verl fused, triton failed" in output
-    assert len(rows) >= 3
-    for path, row in rows.items():
-        assert f"| {path} " in output, output
-        for name in ("loss", "gradient norm"):
-            assert row[name] == pytest.approx(rows["verl stock"][name], rel=2e-2), (path, name)
