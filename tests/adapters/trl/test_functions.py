@@ -1,6 +1,8 @@
 """The two replacements against TRL's own Functions, on what the trainers' runs do not reach."""
 
 import logging
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +11,9 @@ pytest.importorskip("trl")
 
 from trl.trainer import distillation_trainer, utils  # noqa: E402
 
-from logitless import linear_logprobs  # noqa: E402
+from logitless import FallbackWarning, linear_logprobs  # noqa: E402
 from logitless.adapters.trl import _functions, enable  # noqa: E402
-from tests.adapters.trl.trainers import BACKEND, DEVICE, STOCK_DIVERGENCE, STOCK_LOG_PROBS  # noqa: E402
+from tests.adapters.trl.trainers import BACKEND, DEVICE, STOCK_DIVERGENCE, STOCK_LOG_PROBS, TRL  # noqa: E402
 
 TOKENS, WIDTH, VOCAB = 20, 32, 150
 EVERY_OUTPUT = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -27,12 +29,15 @@ def top_ids(hidden, weight, bias, k):
     return (hidden @ weight.T + bias).topk(k).indices
 
 
-def log_probs(function, tensors, targets, scale=0.8, outputs=EVERY_OUTPUT, support_ids=None, score_ids=None):
-    return function.apply(*tensors, targets, 0.7, 64, 9.0, scale, outputs, support_ids, score_ids)
+def log_probs(function, tensors, targets, scale=0.8, outputs=EVERY_OUTPUT, support_ids=None, score_ids=None, later=()):
+    """`later` are the arguments of later releases."""
+    if function is STOCK_LOG_PROBS:
+        targets = targets.contiguous()  # as its trainers pass them: TRL's GPU kernel ignores their stride
+    return function.apply(*tensors, targets, 0.7, 64, 9.0, scale, outputs, support_ids, score_ids, *later)
 
 
-def divergence(function, student, teacher, teacher_scale=1.2):
-    return function.apply(*student, *teacher, 1.0, 0.7, 0.8, 9.0, teacher_scale, None)
+def divergence(function, student, teacher, teacher_scale=1.2, later=()):
+    return function.apply(*student, *teacher, 1.0, 0.7, 0.8, 9.0, teacher_scale, None, *later)
 
 
 def with_gradients(outputs, tensors):
@@ -117,6 +122,35 @@ def test_an_fp32_weight_is_multiplied_in_the_dtype_of_the_hidden_states():
     assert not torch.equal(grad, grad.bfloat16().float())  # and its gradient keeps all its bits
 
 
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16])
+def test_an_fp32_head_gets_its_hidden_states_back_in_bf16(weight_dtype, monkeypatch):
+    """`cast_lm_head_to_fp32` on a bf16 model. FSDP's mixed precision gathers the weight in bf16 all the same."""
+    spy = mock.Mock(wraps=linear_logprobs)
+    monkeypatch.setattr(_functions, "linear_logprobs", spy)
+    hidden, weight, bias = head()
+    narrow, weight = hidden.detach().bfloat16().requires_grad_(), weight.detach().to(weight_dtype).requires_grad_()
+    targets = top_ids(hidden, weight.float(), bias, 2)[:, 1]
+    enable(backend=BACKEND)
+    got, wanted = (
+        log_probs(f, [narrow.float(), weight, bias], targets)[0]
+        for f in (utils._ChunkedLogProbFunction, STOCK_LOG_PROBS)
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=2e-5)
+    for ours, theirs in zip(*(torch.autograd.grad(x.sum(), (narrow, weight)) for x in (got, wanted)), strict=True):
+        assert (ours - theirs).norm() < max(1e-4, torch.finfo(ours.dtype).eps) * theirs.norm()
+    log_probs(utils._ChunkedLogProbFunction, [hidden, weight, bias], targets)  # these have all of fp32's bits
+    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.bfloat16, torch.float32]
+
+
+@pytest.mark.skipif(TRL < (1, 21), reason="came with TRL 1.21")
+def test_a_padded_vocabulary():
+    student, teacher = head(), head(seed=1)
+    enable(backend=BACKEND)
+    assert_log_probs_as_stock(student, torch.arange(TOKENS, device=DEVICE), later=[VOCAB - 30])
+    functions = distillation_trainer.ChunkedDivergenceFunction, STOCK_DIVERGENCE
+    assert_same(*(divergence(f, student, teacher, later=[VOCAB - 30]) for f in functions), student)
+
+
 def test_backward_needs_no_weight_that_zero3_has_released():
     """In test_parallel.py DeepSpeed happens to gather it again, but TRL does not rely on that."""
     hidden, weight, bias = tensors = head()
@@ -150,23 +184,38 @@ def test_skip_mass_reaches_the_op(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "reason, dtype, scale, support, scores",
+    "reason, dtype, scale, support",
     [
-        ("torch.float64", torch.float64, 1.0, 0, 0),
-        ("scales its logits by -1.0", torch.float32, -1.0, 0, 0),
-        ("sampling mask has more than 4096", torch.float32, 1.0, 4097, 0),
-        ("score_ids has more than 4095", torch.float32, 1.0, 4096, 4096),
+        ("torch.float64", torch.float64, 1.0, 0),
+        ("scales its logits by -1.0", torch.float32, -1.0, 0),
+        ("sampling mask has more than 4096", torch.float32, 1.0, 4097),
     ],
 )
-def test_falls_back_with_one_warning(reason, dtype, scale, support, scores, caplog):
+def test_falls_back_with_one_warning(reason, dtype, scale, support, caplog):
     tensors = head(tokens=2, vocab=4100, dtype=dtype)
-    support_ids, score_ids = (top_ids(*tensors, k) if k else None for k in (support, scores))
+    support_ids = top_ids(*tensors, support) if support else None
     targets = top_ids(*tensors, 1)[:, 0]
     enable()
-    with caplog.at_level(logging.INFO, "logitless"), pytest.warns(UserWarning, match=reason) as caught:
+    with caplog.at_level(logging.INFO, "logitless"), pytest.warns(FallbackWarning, match=reason) as caught:
         for _ in range(2):
-            assert_log_probs_as_stock(tensors, targets, scale=scale, support_ids=support_ids, score_ids=score_ids)
+            assert_log_probs_as_stock(tensors, targets, scale=scale, support_ids=support_ids)
     assert len(caught) == 1 and not caplog.messages
+
+
+def test_scores_of_any_width_leave_the_log_probs_as_the_old_ones():
+    """Only the training pass asks for scores, so they must not change its arithmetic."""
+    tensors = head(tokens=2, vocab=4100)
+    ids = top_ids(*tensors, 4096)
+    targets = ids[:, 1].clone()
+    enable(backend=BACKEND)
+    with torch.no_grad():
+        old = log_probs(utils._ChunkedLogProbFunction, tensors, targets, outputs=(), support_ids=ids)[0]
+    new = log_probs(utils._ChunkedLogProbFunction, tensors, targets, support_ids=ids, score_ids=ids)
+    assert torch.equal(new[0], old)
+    wanted = log_probs(STOCK_LOG_PROBS, tensors, targets, support_ids=ids, score_ids=ids)
+    torch.testing.assert_close(new, wanted, rtol=1e-4, atol=2e-5)
+    for got, want in zip(*(with_gradients(x, tensors)[6:9] for x in (new, wanted)), strict=True):
+        assert (got - want).norm() < 1e-5 * want.norm()
 
 
 class Quantized(torch.Tensor):
@@ -178,14 +227,14 @@ class Quantized(torch.Tensor):
 def test_a_wrapped_weight_falls_back():
     hidden, weight, bias = head()
     enable()
-    with pytest.warns(UserWarning, match="the output weight is a Quantized"):
+    with pytest.warns(FallbackWarning, match="the output weight is a Quantized"):
         assert_log_probs_as_stock([hidden, weight.as_subclass(Quantized), bias], top_ids(hidden, weight, bias, 1)[:, 0])
 
 
 def test_the_divergence_falls_back():
     student, teacher = head(), head(seed=1)
     enable()
-    with pytest.warns(UserWarning, match="leaves the divergence to TRL's own code: the model scales its logits by 0"):
+    with pytest.warns(FallbackWarning, match="the divergence to TRL's own code: the model scales its logits by 0"):
         got = divergence(distillation_trainer.ChunkedDivergenceFunction, student, teacher, teacher_scale=0.0)
     assert_same(got, divergence(STOCK_DIVERGENCE, student, teacher, teacher_scale=0.0), student)
 
@@ -217,23 +266,76 @@ def test_a_wrong_option_is_refused_at_once(error, options):
     assert utils._ChunkedLogProbFunction is STOCK_LOG_PROBS
 
 
-class Reordered:
+class Later(torch.autograd.Function):
+    """A later TRL's Function, with one more argument and one more output."""
+
     @staticmethod
-    def forward(ctx, teacher_hidden, student_hidden):
+    def forward(
+        ctx,
+        hidden,
+        weight,
+        bias,
+        targets,
+        temperature,
+        chunk_size,
+        final_logit_softcapping,
+        logit_scale,
+        outputs,
+        support_ids,
+        score_ids,
+        min_p=0.0,
+    ):
+        return "TRL's own result"
+
+    @staticmethod
+    def backward(ctx, log_probs, entropy, log_sum_sq_probs, mean_logits, is_top1, scores, kept_mass):
         raise NotImplementedError
 
 
 @pytest.mark.parametrize(
-    "module, name, value",
+    "asked, reason", [({"later": [0.1]}, "the min_p that Later is given"), ({"outputs": ("kept",)}, "the output kept")]
+)
+def test_a_call_with_an_unknown_argument_goes_to_trls_own_head(asked, reason):
+    tensors = head()
+    targets = top_ids(*tensors, 1)[:, 0]
+    utils._ChunkedLogProbFunction = Later
+    enable(backend=BACKEND)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        *served, new = log_probs(utils._ChunkedLogProbFunction, tensors, targets, later=[0.0])
+    assert new is None
+    assert_same(served, log_probs(STOCK_LOG_PROBS, tensors, targets), tensors)
+    with pytest.warns(FallbackWarning, match=f"it does not know {reason}"):
+        assert log_probs(utils._ChunkedLogProbFunction, tensors, targets, **asked) == "TRL's own result"
+    assert (
+        log_probs(utils._ChunkedLogProbFunction, tensors, targets) == "TRL's own result"
+    )  # as must the other pass
+
+
+class Renamed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, student, teacher):
+        return student - teacher
+
+
+def test_a_function_with_other_arguments_keeps_its_calls():
+    distillation_trainer.ChunkedDivergenceFunction = Renamed
+    enable()
+    with pytest.warns(FallbackWarning, match="Renamed no longer takes beta, "):
+        assert distillation_trainer.ChunkedDivergenceFunction.apply(torch.tensor(3.0), torch.tensor(1.0)) == 2
+
+
+@pytest.mark.parametrize(
+    "module, name",
     [
-        (utils, "add_fused_lm_head", None),
-        (utils, "_ChunkedLogProbFunction", None),
-        (distillation_trainer, "ChunkedDivergenceFunction", Reordered),
+        (utils, "add_fused_lm_head"),
+        (utils, "_ChunkedLogProbFunction"),
+        (distillation_trainer, "ChunkedDivergenceFunction"),
     ],
 )
-def test_a_trl_without_the_seam_is_refused_and_left_alone(module, name, value, monkeypatch):
+def test_a_trl_without_the_seam_is_refused_and_left_alone(module, name, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(module, name, value)
+        patch.delattr(module, name)
         with pytest.raises(RuntimeError, match=rf"does not fit TRL 1\..*{name}"):
             enable()
     assert utils._ChunkedLogProbFunction is STOCK_LOG_PROBS

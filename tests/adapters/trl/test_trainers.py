@@ -43,6 +43,14 @@ def test_grpo_with_an_entropy_bonus_and_old_log_probs():
     assert assert_equals_stock("GRPO", family="granite", **settings).logs[1]["kl"] > 0
 
 
+@pytest.mark.parametrize("fp32_head", [False, True])
+def test_an_on_policy_ratio_is_exactly_1(fp32_head):
+    """With a clip range this narrow, any difference between the two passes is clipped."""
+    settings = {"num_iterations": 2, "learning_rate": 0.0, "epsilon": 1e-7, "cast_lm_head_to_fp32": fp32_head}
+    logs = run_with_adapter("GRPO", bf16=True, model_init_kwargs={"dtype": "bfloat16"}, **settings).logs
+    assert [(log["clip_ratio/region_mean"], log["kl"]) for log in logs[:2]] == [(0, 0)] * 2
+
+
 def test_rloo():
     assert assert_equals_stock("RLOO").logs[0]["entropy"] > 0
 

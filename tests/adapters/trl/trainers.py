@@ -21,6 +21,7 @@ from trl.trainer import distillation_trainer, utils
 from logitless.adapters.trl import enable
 from tests.adapters.transformers.models import VOCAB, assert_same_gradients, tiny_model
 
+TRL = tuple(map(int, trl.__version__.split(".")[:2]))
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 BACKEND = "fused" if ON_GPU else "unfused"  # Triton's interpreter is too slow for many whole runs
@@ -110,7 +111,10 @@ def build(kind, folder, family="qwen3", model=None, arguments=None, **settings):
     if kind == "Distillation":
         vocab_size = (model or {}).get("vocab_size", VOCAB)
         teacher = arguments.get("teacher_model", "gemma2")
-        arguments["teacher_model"] = saved_model(f"{folder}/teacher", teacher, hidden_size=48, vocab_size=vocab_size)
+        teacher = saved_model(f"{folder}/teacher", teacher, hidden_size=48, vocab_size=vocab_size)
+        if "fsdp" in settings and TRL < (1, 21):  # it leaves a teacher that it loads itself on the CPU
+            teacher = transformers.AutoModelForCausalLM.from_pretrained(teacher).to(DEVICE)
+        arguments["teacher_model"] = teacher
     return getattr(trl, f"{kind}Trainer")(
         model=saved_model(f"{folder}/model", family, **model or {}),
         args=getattr(trl, f"{kind}Config")(folder, **_SHARED | _SETTINGS[kind] | settings),

@@ -1,48 +1,40 @@
 """TRL's trainers, without logits: call `enable()` in the training script."""
 
-import inspect
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
-
-from logitless._hosts.options import checked_options
 from logitless._hosts.seams import Host
+from logitless.adapters._options import job_options
 
 from ._functions import DivergenceFunction, LogProbFunction
 
 __all__ = ["enable"]
 
-_TRL = Host("TRL", module="trl", advice="Use TRL 1.17.1 or 1.20, or run without enable()")
+_TRL = Host("TRL", module="trl", advice="Use a version that docs/trl.md names, or run without enable()")
 
 
-def enable(*, skip_mass: float = 0.0, backend: str = "auto", logit_dtype: torch.dtype | None = None) -> None:
+def enable(**options: Any) -> None:
     """From now on, TRL's trainers in this process compute their log-probs and divergences with logitless.
 
-    The options are those of `linear_logprobs` that TRL does not decide. A second call replaces those of the first.
-    Trainers that exist already are reached too.
+    The options are `linear_logprobs`'s `skip_mass`, `backend` and `logit_dtype`. A second call replaces those of the
+    first. Trainers that exist already are reached too.
     """
-    options = checked_options(skip_mass=skip_mass, backend=backend, logit_dtype=logit_dtype)
+    options = job_options(options, others=("backend", "logit_dtype"))
 
     from trl.trainer import utils
 
     _TRL.require(utils, "add_fused_lm_head")  # a TRL without it may lack the next module
     from trl.trainer import distillation_trainer
 
-    log_probs = _stock(utils, "_ChunkedLogProbFunction", LogProbFunction.apply)
-    divergence = _stock(distillation_trainer, "ChunkedDivergenceFunction", DivergenceFunction.apply)
+    log_probs = _stock(utils, "_ChunkedLogProbFunction")
+    divergence = _stock(distillation_trainer, "ChunkedDivergenceFunction")
     # TRL looks both names up on every call.
     utils._ChunkedLogProbFunction = LogProbFunction(log_probs, options)
     distillation_trainer.ChunkedDivergenceFunction = DivergenceFunction(divergence, options)
 
 
-def _stock(module: ModuleType, name: str, replacement: Callable[..., Any]) -> Any:
-    """TRL's own autograd Function of that name. TRL passes arguments by position, so their order must be ours."""
+def _stock(module: ModuleType, name: str) -> Any:
+    """TRL's own autograd Function of that name."""
     _TRL.require(module, name)
     function = getattr(module, name)
-    function = getattr(function, "stock", function)
-    theirs, ours = (", ".join(list(inspect.signature(f).parameters)[1:]) for f in (function.forward, replacement))
-    if theirs != ours:
-        raise _TRL.unsupported(f"it needs {module.__name__}.{name} to take ({ours}), not ({theirs})")
-    return function
+    return getattr(function, "stock", function)

@@ -4,19 +4,24 @@ TRL has already shifted the labels, flattened the tokens, and read the scale and
 """
 
 import contextlib
+import functools
+import inspect
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logitless import Teacher, linear_logprobs
+from logitless.adapters._obstacles import defaults_of, why_unknown
 from logitless.ops.arguments import MAX_IDS
 from logitless.ops.checks import FLOATS
 from logitless.ops.logprobs import OPTION_DEFAULTS
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback, warn_once
 
 _logger = logging.getLogger(__package__)
+_OUTPUTS = {"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"}  # what `outputs` may name
 
 
 class TokenOutputs(NamedTuple):
@@ -31,20 +36,64 @@ class TokenOutputs(NamedTuple):
 
 
 class _Function:
-    """`stock` is TRL's own Function, for the calls that the op cannot take."""
+    """Has the `apply` of TRL's own Function, `stock`, which gets the calls that the op cannot take."""
+
+    what: str
+    compute: Callable[..., tuple[Tensor | None, ...]]  # takes the arguments of TRL's `forward` that it knows, by name
 
     def __init__(self, stock: Any, options: dict[str, Any]) -> None:
         self.stock, self.options, self.announced = stock, options, False
+        self.names = list(inspect.signature(stock.forward).parameters)[1:]
+        self.defaults = defaults_of(stock.forward)
+        self.output_count = len(inspect.signature(stock.backward).parameters) - 1
+        self.known = set(inspect.signature(self.compute).parameters)
+        missing = ", ".join(sorted(self.known - {*self.names, *defaults_of(self.compute)}))
+        # Once set it stays, so that a log-prob pass and a training pass do not go different ways.
+        self.unknown = f"{stock.__name__} no longer takes {missing}" if missing else None
 
-    def announce(self, what: str, options: dict[str, Any]) -> None:
+    def apply(self, *args: Any) -> tuple[Tensor | None, ...]:
+        given = self.defaults | dict(zip(self.names, args, strict=False))
+        self.unknown = self.unknown or self.why_unknown(given)
+        if reason := self.unknown or self.obstacle(given):
+            warn_fallback(f"logitless leaves the {self.what} to TRL's own code: {reason}")
+            return self.stock.apply(*self.for_stock(args))
+        results = self.compute(**{name: value for name, value in given.items() if name in self.known})
+        return *results, *[None] * (self.output_count - len(results))  # a later TRL's outputs, which nobody asked for
+
+    def why_unknown(self, given: dict[str, Any]) -> str | None:
+        return why_unknown(self.stock.__name__, given, self.known, self.defaults)
+
+    def obstacle(self, given: dict[str, Any]) -> str | None:
+        raise NotImplementedError
+
+    def for_stock(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args
+
+    def announce(self, options: dict[str, Any]) -> None:
         if not self.announced:
             self.announced = True
             chosen = [f", {name}={value!r}" for name, value in options.items() if value != OPTION_DEFAULTS[name]]
-            _logger.info("logitless computes TRL's %s without logits%s", what, "".join(chosen))
+            _logger.info("logitless computes TRL's %s without logits%s", self.what, "".join(chosen))
 
 
 class LogProbFunction(_Function):
-    def apply(
+    what = "log-probs"
+
+    def why_unknown(self, given: dict[str, Any]) -> str | None:
+        if new := [name for name in given["outputs"] if name not in _OUTPUTS]:
+            return f"it does not know the output {new[0]}"
+        return super().why_unknown(given)
+
+    def obstacle(self, given: dict[str, Any]) -> str | None:
+        if given["support_ids"] is not None and given["support_ids"].shape[1] > MAX_IDS:
+            return f"a sampling mask has more than {MAX_IDS} ids. The sampler's top_k limits them"
+        return _head_obstacle(given["hidden"], given["weight"], given["logit_scale"])
+
+    def for_stock(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Another rank may be fused, and would not join the all-gather that TRL's backward starts under ZeRO-3."""
+        return tuple(map(_kept_for_backward, args))
+
+    def compute(
         self,
         hidden: Tensor,
         weight: Tensor,
@@ -57,39 +106,40 @@ class LogProbFunction(_Function):
         outputs: tuple[str, ...],
         support_ids: Tensor | None,
         score_ids: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
-        weight, bias = _kept_for_backward(weight), _kept_for_backward(bias)
-        if reason := _head_obstacle(hidden, weight, logit_scale) or _ids_obstacle(support_ids, score_ids):
-            warn_once(f"logitless leaves the log-probs to TRL's own code: {reason}")
-            settings = temperature, chunk_size, final_logit_softcapping, logit_scale, outputs
-            return self.stock.apply(hidden, weight, bias, targets, *settings, support_ids, score_ids)
-
-        # TRL normalizes the scores over the support, and the op over the vocabulary. The label's score is asked for
-        # too, because the gap between it and the label's log-prob is the gap between the two normalizers.
-        ids = score_ids
-        if score_ids is not None and support_ids is not None:
-            ids = torch.cat([score_ids, targets[:, None]], 1)
+        vocab_size: int | None = None,
+    ) -> TokenOutputs:
         with _multiply_in_dtype_of(hidden, weight):
-            out = linear_logprobs(
-                hidden,
-                weight,
+            score = functools.partial(
+                linear_logprobs,
+                _before_upcast(hidden),
+                _kept_for_backward(weight),
                 targets,
-                bias=bias,
+                bias=_kept_for_backward(bias),
                 temperature=temperature,
                 logit_scale=logit_scale,
                 softcap=final_logit_softcapping,
+                vocab_size=vocab_size,
+                **self.options,
+            )
+            # TRL normalizes the scores over the support, and the op over the vocabulary. The label's score is asked
+            # for too, because the gap between it and the label's log-prob is the gap between the two normalizers.
+            ids = score_ids
+            if score_ids is not None and support_ids is not None:
+                ids = torch.cat([score_ids, targets[:, None]], 1)
+            first_ids, *more_ids = (None,) if ids is None else ids.split(MAX_IDS, 1)
+            out = score(
                 entropy="entropy" in outputs,
                 sum_p_squared="log_sum_sq_probs" in outputs,
                 mean_logit="mean_logits" in outputs,
                 top_k=1 if "is_top1" in outputs else None,  # as in TRL, a tie goes to the lower id
                 support_ids=support_ids,
-                score_ids=ids,
-                **self.options,
+                score_ids=first_ids,
             )
-        scores = out.scores
+            parts: list[Any] = [out.scores, *(score(entropy=False, score_ids=part).scores for part in more_ids)]
+        scores = torch.cat(parts, 1) if more_ids else out.scores
         if scores is not None and score_ids is not None and support_ids is not None:
             scores = (scores[:, :-1] - scores[:, -1:] + out.log_probs[:, None]).masked_fill(score_ids < 0, 0)
-        self.announce("log-probs", self.options)
+        self.announce(self.options)
         return TokenOutputs(
             log_probs=out.log_probs,
             entropy=out.entropy,
@@ -101,7 +151,16 @@ class LogProbFunction(_Function):
 
 
 class DivergenceFunction(_Function):
-    def apply(
+    what = "divergence"
+
+    def obstacle(self, given: dict[str, Any]) -> str | None:
+        student, teacher = (
+            _head_obstacle(given[f"{model}_hidden"], given[f"{model}_weight"], given[f"{model}_logit_scale"])
+            for model in ("student", "teacher")
+        )
+        return student or teacher
+
+    def compute(
         self,
         student_hidden: Tensor,
         student_weight: Tensor,
@@ -115,50 +174,39 @@ class DivergenceFunction(_Function):
         student_final_logit_softcapping: float | None,
         teacher_logit_scale: float,
         teacher_final_logit_softcapping: float | None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each token's divergence, and the student's entropy without a gradient."""
         from trl.trainer.utils import maybe_gather_lm_head_ctx
 
+        options = dict(self.options)
+        if options.pop("skip_mass", None):
+            warn_once("skip_mass has no effect on distillation: its bound needs each token's label, which TRL omits")
         # Here, unlike for log-probs, TRL leaves it to the Function to gather what ZeRO-3 has sharded.
         with maybe_gather_lm_head_ctx(student_weight, student_bias, teacher_weight, teacher_bias):
-            weight, bias = _kept_for_backward(student_weight), _kept_for_backward(student_bias)
-            teacher_weight, teacher_bias = _kept_for_backward(teacher_weight), _kept_for_backward(teacher_bias)
-            reason = _head_obstacle(student_hidden, weight, student_logit_scale)
-            if reason := reason or _head_obstacle(teacher_hidden, teacher_weight, teacher_logit_scale):
-                warn_once(f"logitless leaves the divergence to TRL's own code: {reason}")
-                return self.stock.apply(
-                    *(student_hidden, weight, bias, teacher_hidden, teacher_weight, teacher_bias, beta, temperature),
-                    *(student_logit_scale, student_final_logit_softcapping),
-                    *(teacher_logit_scale, teacher_final_logit_softcapping),
-                )
-
-            options = dict(self.options)
-            if options.pop("skip_mass"):
-                warn_once(
-                    "skip_mass has no effect on distillation: its bound needs each token's label, which TRL omits"
-                )
             teacher = Teacher(
                 teacher_hidden.detach(),
-                teacher_weight.detach(),  # TRL does not freeze its teacher
-                bias=None if teacher_bias is None else teacher_bias.detach(),
+                _kept_for_backward(teacher_weight).detach(),  # TRL does not freeze its teacher
+                bias=None if teacher_bias is None else _kept_for_backward(teacher_bias).detach(),
                 logit_scale=teacher_logit_scale,
                 softcap=teacher_final_logit_softcapping,
             )
-            with _multiply_in_dtype_of(student_hidden, weight):
+            with _multiply_in_dtype_of(student_hidden, student_weight):
                 out = linear_logprobs(
                     student_hidden,
-                    weight,
+                    _kept_for_backward(student_weight),
                     student_hidden.new_zeros(len(student_hidden), dtype=torch.int64),  # any label: none is read
-                    bias=bias,
+                    bias=_kept_for_backward(student_bias),
                     temperature=temperature,
                     logit_scale=student_logit_scale,
                     softcap=student_final_logit_softcapping,
+                    vocab_size=vocab_size,
                     teacher=teacher,
                     divergence=beta,
                     **options,
                 )
         assert out.divergence is not None and out.entropy is not None
-        self.announce("divergence", options)
+        self.announce(options)
         return out.divergence, out.entropy.detach()
 
 
@@ -173,22 +221,24 @@ def _head_obstacle(hidden: Tensor, weight: Tensor, logit_scale: float) -> str | 
     return None
 
 
-def _ids_obstacle(support_ids: Tensor | None, score_ids: Tensor | None) -> str | None:
-    if support_ids is not None and support_ids.shape[1] > MAX_IDS:
-        return f"a sampling mask has more than {MAX_IDS} ids. The sampler's top_k limits them"
-    if score_ids is not None and score_ids.shape[1] >= MAX_IDS:  # one place is kept for the label
-        return f"score_ids has more than {MAX_IDS - 1} ids for each token"
-    return None
-
-
 def _kept_for_backward(parameter: Any) -> Any:
     """DeepSpeed ZeRO-3 may empty a gathered parameter after the forward pass, so backward gets a copy of it."""
     if not (hasattr(parameter, "ds_status") and torch.is_grad_enabled()):
         return parameter
     copy = parameter.clone()
-    # It counts as gathered, so a rank that falls back to TRL's code starts no all-gather that the others lack.
-    copy.ds_status = parameter.ds_status
+    copy.ds_status = parameter.ds_status  # so that TRL's code takes it for gathered
     return copy
+
+
+def _before_upcast(hidden: Tensor) -> Tensor:
+    """`cast_lm_head_to_fp32` casts bf16 hidden states up. The op gets the same logits from them as they were, sooner.
+
+    Only their values show that they were bf16. The host waits for the answer, as it just has for TRL's boolean index.
+    """
+    if hidden.dtype != torch.float32 or torch.is_autocast_enabled(hidden.device.type):
+        return hidden
+    narrow = hidden.bfloat16()
+    return narrow if torch.equal(narrow.float(), hidden) else hidden
 
 
 def _multiply_in_dtype_of(hidden: Tensor, weight: Tensor) -> contextlib.AbstractContextManager[Any]:
