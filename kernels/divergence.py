@@ -1,11 +1,11 @@
-"""One vocabulary row's term of a divergence, and of its gradient. ops/core/divergence.py is the twin in PyTorch.
+"""One vocabulary row's term of a divergence, and of its gradient. ops/divergence.py is the twin in PyTorch.
 
 p is the student's probability, q the teacher's, and r = log(p / q); docs/how-it-works.md calls the last two p′ and
 Δ. All is computed from r, which comes from the gap between the two logits. So it stays accurate as the student nears
 the teacher, and is exactly 0 where they are equal.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,14 +20,18 @@ FORWARD_KL, REVERSE_KL, MIXTURE = tl.constexpr(0), tl.constexpr(1), tl.constexpr
 class Mixture(NamedTuple):
     """The weights of the two heads in M. Both come from the host: near 1, fp32 would round 1 − β to 0."""
 
-    teacher: Any
-    student: Any
+    teacher: float
+    student: float
 
 
 class Pair(NamedTuple):
-    p: Any
-    q: Any  # the gradient of the reverse KL does without it
-    r: Any  # finite, also where a head bans the row
+    p: tl.tensor
+    q: tl.tensor  # the gradient of the reverse KL does without it
+    r: tl.tensor  # finite, also where a head bans the row
+
+
+def mixture_of(beta: float) -> Mixture:
+    return Mixture(teacher=beta, student=1 - beta)
 
 
 def kind_of(beta: float) -> tl.constexpr:
@@ -77,9 +81,9 @@ def _less_log1p(s: tl.tensor) -> tl.tensor:
 class _Mixed(NamedTuple):
     """A row of the mixture, in units of the greater of p and q."""
 
-    m: Any
-    m_less_one: Any  # with its own relative accuracy
-    lesser: Any  # of p and q
+    m: tl.tensor
+    m_less_one: tl.tensor  # with its own relative accuracy
+    lesser: tl.tensor  # of p and q
 
 
 @triton.jit

@@ -1,101 +1,83 @@
-"""Launches a Triton kernel with little Python.
+"""Launches the kernels of a pass with little Python, and compiles them at the same time.
 
-On each launch Triton works out again which compiled variant the arguments need, and that takes longer than a small
-kernel runs. So the variant that it chose is remembered here, under a key that is quicker to make.
+On each launch Triton works out which compiled variant the arguments need, which takes longer than a small kernel runs.
+But a plan fixes all that Triton specializes on. So its first run records the compiled kernels in their order, and later
+runs start those directly.
+
+That asks three things of the code that launches: it branches only on the plan, every pointer is `aligned`, and an
+integer that follows the token count is in `do_not_specialize` or is a multiple of 16. The tests check each launch.
 """
 
+import contextlib
 import functools
-from typing import Any
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from triton.compiler import CompiledKernel
 
-from .backlog import has_backlog, launch_later, run_backlog
-from .matmul.tiles import INTERPRETED, IS_TESTED_RELEASE
+from .cards import Card, is_interpreted
 
-# The key must tell apart all that Triton does. On AMD cards that would include the size of each tensor's storage.
-REMEMBERS = IS_TESTED_RELEASE and not INTERPRETED and not torch.version.hip
-
-_variants: dict[tuple, tuple[Any, list[Any]]] = {}
+# On AMD cards Triton also specializes on the size of each tensor's storage, which a plan does not fix.
+REPLAYS = not is_interpreted() and not torch.version.hip
 
 
-def add_to_key(key: list[Any], args: tuple) -> None:
-    """Adds what Triton looks at in each argument when it chooses a variant."""
-    for x in args:
-        kind = type(x)
-        if x is None or kind is float:
-            key.append(kind)
-        elif kind is int:
-            key += x == 1, x % 16 == 0, -(2**31) <= x < 2**31
-        elif isinstance(x, tuple):
-            key.append(kind)
-            add_to_key(key, x)
-        elif isinstance(x, Tensor):
-            key += x.dtype, x.data_ptr() % 16 == 0
-        elif kind is tl.constexpr:
-            key += kind, x.value
-        else:  # a tensor descriptor
-            key += kind, x.base.dtype, *x.block_shape
+class Launch(NamedTuple):
+    kernel: triton.JITFunction
+    compiled: CompiledKernel
+    constants: tuple[object, ...]  # the arguments that were given by name, in the kernel's order
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """`kernel[grid](*args, **constants)`. All compile-time arguments come last, and by name.
+class Launcher:
+    """Call it as `launch(kernel, grid, *args, **constants)`. All compile-time arguments come last, and by name.
 
-    A constant that is a named tuple becomes a tuple of constants.
+    It appends to an empty `record`, and replays a full one.
     """
-    hook = triton.knobs.runtime.launch_enter_hook  # Triton's profiler sets it
-    if not REMEMBERS or getattr(hook, "calls", hook):
-        run_backlog()
-        _through_triton(kernel, grid, args, constants)
-        return
-    device = torch._C._cuda_getDevice()
-    parts = [kernel.fn, device, *constants.items()]
-    add_to_key(parts, args)
-    key = tuple(parts)
-    variant = _variants.get(key)
-    if variant is not None and not has_backlog():
-        compiled, trailing = variant
-        x, y, z, *_ = *grid, 1, 1
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *args, *trailing)
-    else:
-        _launch_in_turn(kernel, grid, args, constants, key)
 
+    def __init__(self, card: Card, record: list[Launch], device: int = -1, compile_only: bool = False) -> None:
+        self.sms, self.tiles, self.record, self._compile_only = card.sms, card.tiles, record, compile_only
+        self._replay = iter(record) if record else None
+        self._stream = None if self._replay is None else triton.runtime.driver.active.get_current_stream(device)
 
-def _launch_in_turn(kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any], key: tuple) -> None:
-    """Through the backlog. It also remembers the variant."""
-    assert not any(parameter.is_constexpr for parameter in kernel.params[: len(args)])
-    stream = torch.cuda.current_stream()
-    driver = triton.runtime.driver.active  # starts it, which several threads must not do at once
-    # Triton names a kernel's cached files by a hash that depends on which functions it has hashed before. Threads would
-    # vary that order, and the next process would compile again. `key` has hashed the epilogues.
-    hash(kernel)
-
-    def compile_kernel() -> None:
-        with torch.cuda.device(stream.device):
-            compiled = _through_triton(kernel, grid, args, constants, warmup=True)
-        # Triton 3.6 runs a C compiler for each launcher, and keeps the result.
-        driver.launcher_cls(compiled.src, compiled.metadata)
-
-    def launch_now() -> None:
-        trailing = [_static(constants[name]) for name in kernel.arg_names[len(args) :]]
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            _variants[key] = _through_triton(kernel, grid, args, constants), trailing
-
-    launch_later(launch_now, key, None if key in _variants else compile_kernel)
-
-
-def _through_triton(
-    kernel: Any, grid: tuple[int, ...], args: tuple, constants: dict[str, Any], warmup: bool = False
-) -> Any:
-    """With `warmup` it only compiles."""
-    static = {name: _static(x) for name, x in constants.items()}
-    # Fused multiply-adds are no longer the default from Triton 3.10 on.
-    return kernel.run(*args, **static, grid=grid, warmup=warmup, enable_fp_fusion=True)
+    def __call__(self, kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **constants: Any) -> None:
+        if self._replay is not None:
+            expected, compiled, trailing = next(self._replay)
+            assert kernel is expected, "a plan's launches must not change"
+            compiled[(*grid, 1, 1)[:3]](*args, *trailing, stream=self._stream)
+            return
+        static = {name: _static(x) for name, x in constants.items()}
+        # Fused multiply-adds are no longer the default from Triton 3.10 on.
+        compiled = kernel.run(*args, **static, grid=grid, warmup=self._compile_only, enable_fp_fusion=True)
+        if REPLAYS or self._compile_only:
+            self.record.append(Launch(kernel, compiled, tuple(static[name] for name in kernel.arg_names[len(args) :])))
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def _static(constant: Any) -> Any:
+def _static(constant: Any) -> object:
+    """A named tuple becomes a tuple of constants."""
     return type(constant)(*map(tl.constexpr, constant)) if isinstance(constant, tuple) else constant
+
+
+def compile_together(card: Card, device: int, rehearse: Callable[[Launcher], object]) -> None:
+    """Compiles the kernels that `rehearse` launches, in threads. It should run the pass on meta tensors.
+
+    This only saves time. If anything fails, the real launches compile their kernels and raise any error.
+    """
+
+    def rehearse_and_compile() -> None:
+        launch, driver = Launcher(card, [], compile_only=True), triton.runtime.driver.active
+        with ThreadPoolExecutor() as threads, torch.cuda.device(device):
+            with triton.AsyncCompileMode(threads):
+                rehearse(launch)
+            # Up to Triton 3.6 each kernel also needs a launcher from the C compiler, which is kept on disk.
+            for compiled in {x.compiled.result() for x in launch.record if hasattr(x.compiled, "result")}:
+                threads.submit(driver.launcher_cls, compiled.src, compiled.metadata)
+
+    # In a thread of its own, the rehearsal is hidden from the caller's dispatch modes, and an interrupt cannot leave
+    # AsyncCompileMode on. Triton swaps the warning filters while it compiles, and threads would leave them mixed up.
+    with warnings.catch_warnings(), contextlib.suppress(Exception), ThreadPoolExecutor(1) as thread:
+        thread.submit(rehearse_and_compile).result()

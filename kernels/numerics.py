@@ -5,9 +5,9 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from . import constants
-from .matmul import tiles
+from .cards import is_interpreted
 
-INTERPRETED = tl.constexpr(tiles.INTERPRETED)
+INTERPRETED = tl.constexpr(is_interpreted())
 ABSENT = tl.constexpr(constants.ABSENT)
 MIN_EXPONENT = tl.constexpr(constants.MIN_EXPONENT)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -15,19 +15,10 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """The tensor cores would truncate, which shrinks every logit."""
-    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # the interpreter would multiply bf16's bits as integers
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if INTERPRETED and a.dtype.is_floating():  # the interpreter would multiply bf16's bits as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if PRECISION == "tf32":
-        a, b = _round_to_tf32(a), _round_to_tf32(b)
-    return tl.dot(a, b, acc, input_precision=PRECISION)
+    return tl.dot(a, b, acc, out_dtype=acc.dtype)
 
 
 @triton.jit

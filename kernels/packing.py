@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .constants import SLOT_MULTIPLE, ceil_div, round_up
-from .launcher import launch
-from .matmul.turns import EXTENT_WORDS, clear_counters
+from .constants import PART_MULTIPLE, SLOT_MULTIPLE, ceil_div, round_up
+from .launcher import Launcher
+from .matmul.tile_scheduler import EXTENT_WORDS, clear_counters
 from .numerics import LOG2_E, narrow
-from .operands import aligned, empty_operand
+from .operands import Operand, aligned, empty_matrix
 
-_SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
+_SLOT_MULTIPLE, _PART_MULTIPLE = tl.constexpr(SLOT_MULTIPLE), tl.constexpr(PART_MULTIPLE)
 
 
 class Slots(NamedTuple):
@@ -29,15 +29,6 @@ class Slots(NamedTuple):
     rate: Tensor  # [slots] fp32: log₂(e) / T, which turns a logit into an exponent of 2
 
 
-class PackedHidden(NamedTuple):
-    """The hidden states of a run of slots."""
-
-    packed: Tensor  # left unwritten if `unpacked` can serve
-    unpacked: Tensor | None = None  # the same rows of the source, which serve when every token is live
-    first_slot: int = 0
-    token_count: int = 0  # of the whole source
-
-
 @triton.jit
 def of_token(vector: tl.tensor, token: tl.tensor) -> tl.tensor:
     """0 for the token -1, so that the slots which pad the last tile get no gradient."""
@@ -45,7 +36,7 @@ def of_token(vector: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["n", "ignore_index", "first_id", "vocab_size"])
-def _assign(
+def _assign_slots(
     labels: tl.tensor,
     wanted: tl.tensor,
     inv_temperature: tl.tensor,
@@ -84,34 +75,22 @@ def _assign(
 
 
 def assign_slots(
+    launch: Launcher,
     labels: Tensor,
     inv_temperature: Tensor,
+    wanted: Tensor | None,
     ignore_index: int,
     first_id: int,
     vocab_size: int,
-    wanted: Tensor | None = None,
 ) -> Slots:
     """Gives a slot, in order, to each token whose label is not `ignore_index`, and that is `wanted`."""
     n = labels.shape[0]
-    slot_count = round_up(n, SLOT_MULTIPLE)
-    token, slot, label = labels.new_empty(3, slot_count, dtype=torch.int32).unbind()
-    slots = Slots(token.new_empty(EXTENT_WORDS), token, slot, label, inv_temperature.new_empty(slot_count))
-    labels, inv_temperature = aligned(labels), aligned(inv_temperature)
-    wanted = None if wanted is None else aligned(wanted)
-    launch(
-        _assign,
-        (1,),
-        labels,
-        wanted,
-        inv_temperature,
-        slots,
-        n,
-        ignore_index,
-        first_id,
-        vocab_size,
-        BLOCK=2048,
-        num_warps=16,
-    )
+    count = round_up(n, SLOT_MULTIPLE)
+    integers = labels.new_empty(EXTENT_WORDS + 3 * count, dtype=torch.int32)
+    live_count, token, slot, label = integers.split_with_sizes((EXTENT_WORDS, count, count, count))
+    slots = Slots(live_count, token, slot, label, inv_temperature.new_empty(count))
+    per_token = aligned(labels), None if wanted is None else aligned(wanted), aligned(inv_temperature)
+    launch(_assign_slots, (1,), *per_token, slots, n, ignore_index, first_id, vocab_size, BLOCK=2048, num_warps=16)
     return slots
 
 
@@ -119,70 +98,92 @@ def labels_are_valid(slots: Slots) -> Tensor:
     return slots.live_count[1]
 
 
-@triton.jit(do_not_specialize=["first_slot", "in_place_count"])
-def _gather(
+@triton.jit
+def source_rows(live_count: tl.tensor, token: tl.tensor, row: tl.tensor, row_count: tl.tensor) -> tl.tensor:
+    """The row of the source that goes to each `row` of a copy, or -1 for zeros. Without slots, each row stays."""
+    if token is None:  # noqa: SIM108  (Triton would compile both arms of a conditional expression)
+        source = tl.where(row < row_count, row, -1)
+    else:
+        source = tl.load(token + row, mask=row < tl.load(live_count), other=-1)
+    return source
+
+
+@triton.jit(do_not_specialize=["first_slot", "row_count", "in_place_count"])
+def _pack(
     source: tl.tensor,
     out: tl.tensor,
-    slots: Slots,
+    live_count: tl.tensor,
+    token: tl.tensor,
     factor: tl.tensor,
     first_slot: tl.int32,
+    row_count: tl.int32,
     in_place_count: tl.int32,
     width: int,
     source_stride: int,
     out_stride: int,
+    PARTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> None:
-    count = tl.load(slots.live_count)
-    start = tl.program_id(0) * BLOCK_ROWS
-    if (count != in_place_count) & (first_slot + start < tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE):
-        row = start + tl.arange(0, BLOCK_ROWS)
-        live = first_slot + row < count
-        token = tl.load(slots.token + first_slot + row, mask=live, other=0).to(tl.int64)
+    start, stop = tl.program_id(0) * BLOCK_ROWS, row_count
+    if token is not None:
+        count = tl.load(live_count)
+        stop = tl.where(count == in_place_count, 0, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE - first_slot)
+    if start < stop:
+        row = start + tl.arange(0, BLOCK_ROWS)[:, None]
+        origin = source_rows(live_count, token, first_slot + row, row_count).to(tl.int64)
+        padded = tl.cdiv(width, _PART_MULTIPLE) * _PART_MULTIPLE
         for column_start in range(0, width, BLOCK_COLUMNS):
             column = column_start + tl.arange(0, BLOCK_COLUMNS)[None, :]
-            x = tl.load(
-                source + token[:, None] * source_stride + column,
-                mask=live[:, None] & (column < width),
-                other=0,
-            )
+            x = tl.load(source + origin * source_stride + column, mask=(origin >= 0) & (column < width), other=0)
+            x = x.to(tl.float32)
             if factor is not None:
-                x = narrow(x.to(tl.float32) * tl.load(factor + token, mask=live, other=0)[:, None], x.dtype)
-            tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, x, mask=column < width)
+                x *= of_token(factor, origin)
+            for i in tl.static_range(PARTS):
+                part = narrow(x, out.dtype.element_ty)
+                at = out + row.to(tl.int64) * out_stride + i * padded + column
+                tl.store(at, part, mask=(row < stop) & (column < padded))
+                x -= part.to(tl.float32)
 
 
 def pack(
-    hidden: Tensor,
-    slots: Slots,
-    may_skip: bool,
-    first_slot: int = 0,
-    buffer: Tensor | None = None,
+    launch: Launcher,
+    x: Tensor,
+    parts: int,
+    slots: Slots | None = None,
+    chunk: slice | None = None,
     factor: Tensor | None = None,
-) -> PackedHidden:
-    """Copies the hidden states of the slots from `first_slot` on into `buffer`, then zeros to the end of a tile.
+    may_skip: bool = False,
+) -> Operand:
+    """Copies the rows of a `chunk` of the slots, then zeros to the end of a tile. Without `slots` it copies all rows.
 
-    With `may_skip` nothing is copied if every token is live, and the matmul reads `hidden` itself. Pass it only for
-    operands that are tensor descriptors: otherwise Triton would compile again for each number of rows in `hidden`.
-    `factor` multiplies each token's copy.
+    More than one of `parts` splits x into that many of bf16. `factor` multiplies each row.
+    With `may_skip` nothing is copied if every token is live, and the matmul reads x itself. Pass it only where operands
+    are tensor descriptors: otherwise Triton would compile again for each number of rows in x.
     """
-    token_count, h = hidden.shape
-    if buffer is None:
-        buffer = empty_operand(hidden, round_up(token_count, SLOT_MULTIPLE), h)
-    block_rows, block_columns = (4, 1024) if h > 256 else (32, 128)
+    row_count, width = x.shape
+    first, rows = 0, row_count if slots is None else slots.token.shape[0]
+    if chunk is not None:
+        first, rows = chunk.start, chunk.stop - chunk.start
+    out = empty_matrix(x, rows, parts * round_up(width, PART_MULTIPLE), torch.bfloat16 if parts > 1 else x.dtype)
+    block_rows, block_columns = (4, 1024) if width > 256 else (32, 128)
     launch(
-        _gather,
-        (ceil_div(buffer.shape[0], block_rows),),
-        hidden,
-        buffer,
-        slots,
+        _pack,
+        (ceil_div(rows, block_rows),),
+        x,
+        out,
+        None if slots is None else slots.live_count,
+        None if slots is None else slots.token,
         factor,
-        first_slot,
-        token_count if may_skip else -1,
-        h,
-        hidden.stride(0),
-        buffer.stride(0),
+        first,
+        row_count,
+        row_count if may_skip else -1,
+        width,
+        x.stride(0),
+        out.stride(0),
+        PARTS=parts,
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=block_columns,
     )
-    unpacked = hidden[first_slot : first_slot + buffer.shape[0]] if may_skip else None
-    return PackedHidden(buffer, unpacked, first_slot, token_count)
+    unpacked = None if not may_skip else x if first == 0 and rows >= row_count else x[first : first + rows]
+    return Operand(out, width, parts, first_slot=first, unpacked=unpacked, token_count=row_count)

@@ -1,34 +1,22 @@
 """From W·h to the logit x, and the slope of that map. Every kernel that makes logits goes through here."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .matmul.tiles import Tiles
 from .numerics import ABSENT, round_to, tanh
 
 
 class Transform(NamedTuple):
     """A step that is None is compiled out."""
 
-    compensation: Any  # see `compensation_for`
-    bias: Any  # one per column of the product, contiguous
-    round_like: Any  # an empty tensor of the dtype to round to
-    scale: Any
-    softcap: Any
-
-
-def transform_of_rows(transform: Transform, vocab_rows: slice) -> Transform:
-    return transform if transform.bias is None else transform._replace(bias=transform.bias[vocab_rows])
-
-
-def compensation_for(tiles: Tiles, h: int) -> float | None:
-    """The factor that gives W·h back what it loses, on average, to tensor cores that truncate each partial sum.
-
-    Up to H = 4096 the loss is too small to be worth a multiplication.
-    """
-    return 1 + tiles.shrinkage * h if tiles.shrinkage and h > 4096 else None
+    compensation: float | None  # gives W·h back what it loses, on average, to tensor cores that truncate their sums
+    bias: Tensor | None  # fp32, one for each column of the product
+    round_like: Tensor | None  # an empty tensor of the dtype to round to
+    scale: float | None
+    softcap: float | None
 
 
 @triton.jit

@@ -1,1 +1,4 @@
-"""The op: its public functions, their arguments and their result. The passes are in `core`, which calls `backends`."""
+"""The op. `logprobs` and `token_loss` check their `arguments`, get a `plan`, and have `run` carry it out.
+
+`run` calls the passes of `fused`, which launch the kernels, or those of `reference`, the fallback in plain PyTorch.
+"""

@@ -7,12 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import checks
-from .backends.choice import use_fused
-from .core.autograd import needs_of
-from .core.logit_grad import drop_repeats
-from .core.types import Inputs, Options
+from .dtensors import as_local_call, is_split_by_rows
 from .grad_sink import WeightAndGradSink
-from .teacher import Teacher, beta_of, check_shared_vocabulary, check_teacher
+from .logit_grad import drop_repeats
+from .plan import use_fused
+from .teacher import beta_of, check_shared_vocabulary, check_teacher
+from .torch_private import constant_when_traced, is_zero_tensor
+from .types import Group, Inputs, Needs, Options
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-8, 1e30
 MAX_TOP_K = 1024
@@ -22,151 +23,162 @@ MAX_IDS = 4096
 class Call(NamedTuple):
     inputs: Inputs
     options: Options
-    wiring: WeightAndGradSink
+    needs: Needs
+    group: Group  # of two or more ranks, or None
+    sink: WeightAndGradSink
+    shape: torch.Size  # of the tokens
+    has_labels: bool  # without them, each token has the label 0
     support_width: int  # how many leading columns of inputs.ids are the label and its support
 
 
-def unwired(weight: Tensor) -> WeightAndGradSink:
+def without_sink(weight: Tensor) -> WeightAndGradSink:
     """A user's weight, whose gradient goes to autograd."""
-    checks.check_tensor("weight", weight, None, None)
+    if not isinstance(weight, Tensor):
+        checks.check_tensor("weight", weight, None, None)
     return WeightAndGradSink(weight)
 
 
-def parse(
-    hidden: Tensor,
-    wiring: WeightAndGradSink,
-    labels: Tensor,
-    *,
-    temperature: float | Tensor,
-    entropy: bool,
-    mask: Tensor | None,
-    ignore_index: int,
-    bias: Tensor | None,
-    logit_scale: float,
-    softcap: float | None,
-    vocab_size: int | None,
-    group: Any,
-    sequence_parallel: bool,
-    backend: str,
-    sum_p_squared: bool,
-    score_ids: Tensor | None,
-    top_k: int | None,
-    support_ids: Tensor | None,
-    logit_dtype: torch.dtype | None,
-    logsumexp: bool,
-    mean_logit: bool,
-    skip_mass: float,
-    teacher: Teacher | None,
-    divergence: str | float,
-) -> Call:
-    """Takes every option. Their defaults are those of `linear_logprobs`."""
-    matrix = wiring.weight
-    checks.check_head(hidden, matrix, bias)
-    checks.check_no_tangents(hidden=hidden, weight=matrix, bias=bias, temperature=temperature)
-    checks.check_no_transform(hidden, matrix, labels)
-    checks.check_flag("entropy", entropy)
-    checks.check_flag("sum_p_squared", sum_p_squared)
-    checks.check_flag("logsumexp", logsumexp)
-    checks.check_flag("mean_logit", mean_logit)
-    checks.check_skip_mass(skip_mass)
-    checks.check_flag("sequence_parallel", sequence_parallel)
-    checks.check_choice("backend", backend, checks.BACKENDS)
-    checks.check_choice("logit_dtype", logit_dtype, (None, *checks.FLOATS))
-    checks.check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
-    checks.check_factor("logit_scale", logit_scale)
-    if softcap is not None:
-        checks.check_factor("softcap", softcap)
+def parse(hidden: Tensor, sink: WeightAndGradSink, labels: Tensor | None, given: dict[str, Any]) -> Call:
+    """`given` has every option of `linear_logprobs`, and may be changed."""
+    weight, shard_rows = sink.weight, None
+    if is_split_by_rows(weight):
+        hidden, weight, labels, shard_rows = as_local_call(hidden, weight, labels, given)
+    bias, low_rank, teacher, temperature = given["bias"], given["low_rank"], given["teacher"], given["temperature"]
+    checks.check_head(hidden, weight, bias, "", shard_rows is not None)
+    u = b = None
+    if low_rank is not None:
+        checks.check_low_rank(low_rank, hidden, weight)
+        u, b = low_rank
+    checks.check_no_tangents(hidden=hidden, weight=weight, bias=bias, temperature=temperature, u=u, b=b)
+    checks.check_no_transform(hidden, weight, labels)
+    _check_settings(given)
 
-    rank, ranks = _place_in(group)
-    sequence_parallel = sequence_parallel and ranks > 1
-    checks.check_labels(labels, hidden, ranks if sequence_parallel else 1)
-    shard_rows = hidden.shape[-1] if matrix is None else matrix.shape[0]
-    beta = beta_of(divergence, teacher)
+    group, rank, ranks = _place_in(given["group"])
+    sequence_ranks, has_labels = ranks if given["sequence_parallel"] else 1, labels is not None
+    if labels is None:
+        labels = _any_labels(hidden, sequence_ranks, given)
+    checks.check_labels(labels, hidden, sequence_ranks)
+    local_rows = hidden.shape[-1] if weight is None else weight.shape[0]
+    beta, vocab_size, top_k = beta_of(given["divergence"], teacher), given["vocab_size"], given["top_k"]
     if teacher is not None:
-        check_teacher(teacher, hidden, labels)
-        check_shared_vocabulary(teacher, shard_rows, vocab_size, ranks)
-    vocab_size = shard_rows * ranks if vocab_size is None else vocab_size
-    checks.check_integer("vocab_size", vocab_size, 1, shard_rows * ranks, " (weight's rows, as many on each rank)")
+        check_teacher(teacher, hidden, labels, shard_rows is not None)
+        check_shared_vocabulary(teacher, local_rows, vocab_size, ranks)
+    shard_rows = local_rows if shard_rows is None else shard_rows
+    if vocab_size is None:
+        vocab_size = shard_rows * ranks
+    else:
+        checks.check_integer("vocab_size", vocab_size, 1, shard_rows * ranks, " (weight's rows, as many on each rank)")
     if top_k is not None:
         checks.check_integer("top_k", top_k, 1, min(MAX_TOP_K, vocab_size), " (the limit, or the vocabulary)")
 
+    ignore_index = given["ignore_index"] if has_labels else -1
     inv_temperature = _inv_temperature(temperature, labels)
-    flat_labels = _masked_labels(labels, mask, ignore_index)
-    id_lists = []
+    flat_labels = _masked_labels(labels, given["mask"], ignore_index)
+    support_ids, score_ids, id_lists = given["support_ids"], given["score_ids"], []
     if support_ids is not None:
         support = _id_list("support_ids", support_ids, labels, flat_labels != ignore_index, vocab_size)
         id_lists.append(_label_and_support(flat_labels, support, ignore_index, vocab_size))
     if score_ids is not None:
         id_lists.append(_id_list("score_ids", score_ids, labels, flat_labels != ignore_index, vocab_size))
 
-    ids = torch.cat(id_lists, 1) if id_lists else None
-    inputs = Inputs(_flat(hidden), matrix, bias, flat_labels, inv_temperature, ids)
+    leaves = [_flat(hidden), None if u is None else _flat(u), weight, b, bias]
+    needs = Needs(*[x is not None and x.requires_grad for x in leaves]) if torch.is_grad_enabled() else Needs()
+    tensors = [*leaves, flat_labels, inv_temperature, torch.cat(id_lists, 1) if id_lists else None]
     if teacher is not None:
-        inputs = inputs._replace(
-            teacher_hidden=_flat(teacher.hidden), teacher_weight=teacher.weight, teacher_bias=teacher.bias
-        )
-    is_saved = any(needs_of(inputs))
-    inputs = Inputs(*(_usable(x, is_saved) for x in inputs))
+        tensors += _flat(teacher.hidden), teacher.weight, teacher.bias
+    is_saved, is_traced = any(needs), torch.compiler.is_compiling()
+    inputs = Inputs(*[None if x is None else _usable(x, is_saved, is_traced) for x in tensors])  # type: ignore[arg-type]
 
-    dtype = _matmul_dtype(hidden, matrix)
+    dtype = _matmul_dtype(hidden, weight)
     teacher_dtype = dtype if teacher is None else _matmul_dtype(teacher.hidden, teacher.weight)
-    dense = support_ids is None or entropy or sum_p_squared or logsumexp or mean_logit
+    dense = support_ids is None or any(given[name] for name in _DENSE_FLAGS)
     dense = dense or score_ids is not None or top_k is not None or teacher is not None
+    fused = weight is not None and use_fused(given["backend"], hidden.device)
+    logit_dtype, softcap, budget = given["logit_dtype"], given["softcap"], given["memory_budget"]
     options = Options(
-        fused=matrix is not None and use_fused(backend, hidden.device),
+        fused=fused,
         dtype=dtype,
-        tf32=torch.float32 in (dtype, teacher_dtype) and _tf32_allowed(),
+        fast_fp32=torch.float32 in (dtype, teacher_dtype) and _allows_fast_fp32(),
         logit_dtype=None if logit_dtype == torch.float32 else logit_dtype,
-        logit_scale=float(logit_scale),
+        logit_scale=float(given["logit_scale"]),
         softcap=None if softcap is None else float(softcap),
         ignore_index=int(ignore_index),
         dense=dense,
-        entropy=entropy,
-        sum_p_squared=sum_p_squared,
-        logsumexp=logsumexp,
-        mean_logit=mean_logit,
+        entropy=given["entropy"],
+        sum_p_squared=given["sum_p_squared"],
+        logsumexp=given["logsumexp"],
+        mean_logit=given["mean_logit"],
         top_k=int(top_k or 0),
-        skip_mass=float(skip_mass) if dense and is_saved else 0.0,
+        skip_mass=float(given["skip_mass"]) if fused and dense and is_saved else 0.0,
+        tolerance=float(given["tolerance"]),
+        memory_budget=None if budget is None else int(budget),
         beta=beta,
         teacher_dtype=teacher_dtype,
         teacher_logit_scale=1.0 if teacher is None else float(teacher.logit_scale),
         teacher_softcap=None if teacher is None or teacher.softcap is None else float(teacher.softcap),
         vocab_size=int(vocab_size),
+        ranks=ranks,
+        shard_rows=shard_rows,
         first_id=rank * shard_rows,
         real_rows=max(0, min(shard_rows, int(vocab_size) - rank * shard_rows)),
-        sequence_parallel=sequence_parallel,
-        reduce_hidden_grad=wiring.reduce_hidden_grad and matrix is not None,
-        group=group if ranks > 1 else None,
+        sequence_parallel=sequence_ranks > 1,
+        reduces=ranks > 1 and sink.reduce_hidden_grad and weight is not None,
     )
-    if sequence_parallel and not options.reduce_hidden_grad:
+    if options.sequence_parallel and not options.reduces:
         raise ValueError("sequence_parallel=True needs the op to reduce dH. Gather hidden first, and turn it off")
-    return Call(inputs, options, wiring, 0 if support_ids is None else id_lists[0].shape[1])
+    support_width = 0 if support_ids is None else id_lists[0].shape[1]
+    return Call(inputs, options, needs, group, sink, labels.shape, has_labels, support_width)
+
+
+_DENSE_FLAGS = ("entropy", "sum_p_squared", "logsumexp", "mean_logit")
+
+
+def _check_settings(given: dict[str, Any]) -> None:
+    """Those whose valid values do not depend on the tensors."""
+    for name in (*_DENSE_FLAGS, "sequence_parallel"):
+        checks.check_flag(name, given[name])
+    checks.check_skip_mass(given["skip_mass"])
+    checks.check_tolerance(given["tolerance"])
+    checks.check_memory_budget(given["memory_budget"])
+    checks.check_choice("backend", given["backend"], checks.BACKENDS)
+    checks.check_choice("logit_dtype", given["logit_dtype"], (None, *checks.FLOATS))
+    checks.check_integer("ignore_index", given["ignore_index"], -(2**63), 2**63 - 1)
+    checks.check_factor("logit_scale", given["logit_scale"])
+    if given["softcap"] is not None:
+        checks.check_factor("softcap", given["softcap"])
+
+
+def _any_labels(hidden: Tensor, sequence_ranks: int, given: dict[str, Any]) -> Tensor:
+    if given["support_ids"] is not None:
+        raise ValueError("support_ids renormalizes the label's log-probability, but labels is None")
+    shape = [size * sequence_ranks if i == 0 else size for i, size in enumerate(hidden.shape[:-1])]
+    return torch.zeros(shape, dtype=torch.long, device=hidden.device)
 
 
 def _flat(hidden: Tensor) -> Tensor:
-    return hidden.reshape(-1, hidden.shape[-1])
+    return hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])
 
 
-def _usable(x: Any, is_saved: bool) -> Any:
+def _usable(x: Tensor, is_saved: bool, is_traced: bool) -> Tensor:
     """`x`, or where the op cannot use it as it is, a clone, which keeps the graph.
 
     The kernels read a tensor's memory, which does not hold the values of a collective's pending result, of a lazily
     negated view or of a ZeroTensor. And autograd cannot save a tensor that was made in inference mode.
     """
-    if x is None:
-        return None
-    is_odd = not torch.compiler.is_compiling() and (x.is_neg() or x._is_zerotensor() or (is_saved and x.is_inference()))
+    is_odd = not is_traced and (x.is_neg() or is_zero_tensor(x) or (is_saved and x.is_inference()))
     return x.clone() if is_odd or checks.is_pending(x) else x
 
 
-def _place_in(group: Any) -> tuple[int, int]:
+def _place_in(group: Any) -> tuple[Group, int, int]:
+    """The group unless it has one rank, this rank, and the number of ranks."""
     if group is None:
-        return 0, 1
+        return None, 0, 1
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(
             f"group must be a torch.distributed process group that this rank belongs to, or None; got {group!r}"
         )
-    return dist.get_rank(group), dist.get_world_size(group)
+    ranks = dist.get_world_size(group)
+    return group if ranks > 1 else None, dist.get_rank(group), ranks
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor | None) -> torch.dtype:
@@ -177,14 +189,12 @@ def _matmul_dtype(hidden: Tensor, weight: Tensor | None) -> torch.dtype:
     has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
     if has_autocast and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    return torch.promote_types(hidden.dtype, weight.dtype)
+    return hidden.dtype if hidden.dtype == weight.dtype else torch.promote_types(hidden.dtype, weight.dtype)
 
 
-def _tf32_allowed() -> bool:
+@constant_when_traced
+def _allows_fast_fp32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-_tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see use_fused
 
 
 def _per_token(name: str, value: Tensor, labels: Tensor) -> Tensor:
@@ -214,7 +224,7 @@ def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
 
 
 def _masked_labels(labels: Tensor, mask: Tensor | None, ignore_index: int) -> Tensor:
-    flat = labels.reshape(-1).long().contiguous()
+    flat = (labels if labels.dim() == 1 else labels.reshape(-1)).long().contiguous()
     return flat if mask is None else torch.where(_per_token("mask", mask, labels).bool(), flat, ignore_index)
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.forward_ad import unpack_dual
+
+from .torch_private import FakeTensor, inside_dual_level, inside_torch_func, is_traced_by_make_fx
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 BACKENDS = ("auto", "fused", "unfused")
 INTEGERS = (torch.int64, torch.int32)
+_PLAIN = (Tensor, torch.nn.Parameter)
 _FP32 = torch.finfo(torch.float32)
 
 
@@ -22,22 +24,27 @@ def is_pending(value: Any) -> bool:
 
 def check_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None, hidden: Tensor | None) -> None:
     """A plain dense tensor, of one of `dtypes`, on hidden's device."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if hasattr(value, "placements"):
-        raise TypeError(
-            f"{name} is a DTensor, whose shard the kernels would take for the whole. If the ranks hold the same "
-            f"tokens, pass {name}.full_tensor(), or for a weight split over the vocabulary, weight.to_local() and "
-            "group=. If they hold different tokens (FSDP), pass weight.full_tensor(grad_placements=[Partial('avg')])"
-        )
+    if type(value) not in _PLAIN:
+        _check_subclass(name, value)
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a nested or sparse tensor. Pass a dense one, such as {name}.values()")
-    if hasattr(value, "__tensor_flatten__") and not is_pending(value):
-        raise TypeError(f"{name} is a {type(value).__name__}, which wraps other tensors. Pass a plain, dequantized one")
     if dtypes is not None and value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}. Convert it to one of {', '.join(map(str, dtypes))}")
     if hidden is not None and value.device != hidden.device:
         raise ValueError(f"{name} is on {value.device} but hidden is on {hidden.device}. Move them to one device")
+
+
+def _check_subclass(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if hasattr(value, "placements"):
+        raise TypeError(
+            f"{name} is a DTensor, but weight is not one that is split by rows over a mesh of one dimension. If the "
+            f"ranks hold the same tokens, pass {name}.full_tensor(). If they hold different tokens (FSDP), pass "
+            "weight.full_tensor(grad_placements=[Partial('avg')])"
+        )
+    if hasattr(value, "__tensor_flatten__") and not is_pending(value) and not value.is_nested:
+        raise TypeError(f"{name} is a {type(value).__name__}, which wraps other tensors. Pass a plain, dequantized one")
 
 
 def check_number(name: str, value: Any) -> None:
@@ -49,6 +56,17 @@ def check_skip_mass(value: Any) -> None:
     check_number("skip_mass", value)
     if not 0 <= float(value) < 1:
         raise ValueError(f"skip_mass must be at least 0 and less than 1, got {value}. With 0 the gradient is exact")
+
+
+def check_tolerance(value: Any) -> None:
+    check_number("tolerance", value)
+    if not 0 <= float(value) < 1:
+        raise ValueError(f"tolerance must be at least 0 and less than 1, got {value}. With 0 every logit is exact")
+
+
+def check_memory_budget(value: Any) -> None:
+    if value is not None:
+        check_integer("memory_budget", value, 0, 2**63 - 1, " bytes")
 
 
 def check_positive(name: str, value: Any) -> None:
@@ -65,7 +83,7 @@ def check_factor(name: str, value: Any) -> None:
 
 
 def check_no_tangents(**values: Any) -> None:
-    for name, value in values.items():
+    for name, value in values.items() if inside_dual_level() else ():
         if isinstance(value, Tensor) and unpack_dual(value).tangent is not None:
             raise ValueError(f"{name} has a forward-mode tangent, but {NO_FORWARD_MODE}")
 
@@ -87,8 +105,10 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, prefix: str = "") -> None:
-    """`prefix` goes before the arguments' names."""
+def check_head(
+    hidden: Tensor, weight: Tensor | None, bias: Tensor | None, prefix: str = "", may_be_empty: bool = False
+) -> None:
+    """`prefix` goes before the arguments' names. A rank's shard of a DTensor `may_be_empty`."""
     check_tensor(f"{prefix}hidden", hidden, FLOATS, None)
     if hidden.is_meta:
         raise ValueError(f"{prefix}hidden is on meta, which holds no values. Move it to a real device")
@@ -97,7 +117,7 @@ def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, prefi
     rows = hidden.shape[-1]
     if weight is not None:
         check_tensor(f"{prefix}weight", weight, FLOATS, hidden)
-        if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
+        if weight.dim() != 2 or weight.shape[1] != hidden.shape[-1] or not (weight.shape[0] or may_be_empty):
             raise ValueError(
                 f"{prefix}weight has shape {tuple(weight.shape)} but must be [V, H] with V > 0 and {prefix}hidden's "
                 f"H = {hidden.shape[-1]}, as in torch.nn.Linear"
@@ -111,16 +131,29 @@ def check_head(hidden: Tensor, weight: Tensor | None, bias: Tensor | None, prefi
             )
 
 
-def is_traced_by_make_fx() -> bool:
-    key = torch._C._TorchDispatchModeKey.PROXY
-    return torch._C._get_dispatch_mode(key) is not None or torch._ops._get_dispatch_mode_pre_dispatch(key) is not None
+def check_low_rank(low_rank: Any, hidden: Tensor, weight: Tensor | None) -> None:
+    if not (isinstance(low_rank, (tuple, list)) and len(low_rank) == 2):
+        raise TypeError(f"low_rank must be a pair (u, b) of tensors, got {type(low_rank).__name__}")
+    if weight is None:
+        raise ValueError("low_rank was passed with logits that exist already. Add u @ b.T to them")
+    u, b = low_rank
+    check_tensor("low_rank's u", u, FLOATS, hidden)
+    check_tensor("low_rank's b", b, FLOATS, hidden)
+    if u.dim() != hidden.dim() or u.shape[:-1] != hidden.shape[:-1] or u.shape[-1] == 0:
+        raise ValueError(
+            f"low_rank's u has shape {tuple(u.shape)} but must have hidden's {tuple(hidden.shape[:-1])} and then r > 0"
+        )
+    if b.shape != (weight.shape[0], u.shape[-1]):
+        raise ValueError(
+            f"low_rank's b has shape {tuple(b.shape)} but must be [V, r] = {(weight.shape[0], u.shape[-1])}"
+        )
 
 
 def check_no_transform(*tensors: Any) -> None:
     """Refuses the ways of running PyTorch code under which the kernels would not get real memory, or not be seen."""
     if torch.compiler.is_compiling():
         return
-    if torch._C._are_functorch_transforms_active():
+    if inside_torch_func():
         raise RuntimeError(
             "logitless does not work inside torch.func or vmap. It takes any leading dimensions, so pass the whole "
             "batch, and differentiate with backward or torch.autograd.grad"

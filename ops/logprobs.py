@@ -5,24 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Call, parse, unwired
-from .backends.choice import get_backend
-from .checks import is_traced_by_make_fx
-from .core.autograd import eager_forward
-from .core.bands import share_of
-from .core.custom_ops import traced_forward
-from .core.forward import forward
-from .core.logit_grad import logit_grad
-from .core.types import Outputs
+from ..kernels.statistics import Upstream
+from . import run
+from .arguments import Call, parse, without_sink
+from .autograd import eager_forward
+from .custom_ops import traced_forward
 from .grad_sink import WeightAndGradSink
+from .plan import Plan, plan_for
 from .result import LogProbs, assemble, unflatten
 from .teacher import Teacher
+from .torch_private import is_traced_by_make_fx
+from .types import Outputs
 
 
 def linear_logprobs(
     hidden: Tensor,
     weight: Tensor,
-    labels: Tensor,
+    labels: Tensor | None,
     *,
     temperature: float | Tensor = 1.0,
     entropy: bool = True,
@@ -45,13 +44,16 @@ def linear_logprobs(
     skip_mass: float = 0.0,
     teacher: Teacher | None = None,
     divergence: str | float = "reverse_kl",
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    tolerance: float = 0.0,
+    memory_budget: int | None = None,
 ) -> LogProbs:
     """Each token's log-probability and entropy under softmax(hidden @ weight.T / temperature), without the logits.
 
     Args:
         hidden: [..., H] in bf16, fp16 or fp32, with any strides.
-        weight: [V, H]; this rank's rows under vocab parallelism.
-        labels: [...] global token ids, already shifted; int64 or int32.
+        weight: [V, H]; this rank's rows under vocab parallelism. Or a DTensor that is split by rows.
+        labels: [...] global token ids, already shifted; int64 or int32. With None there are no `log_probs`.
         temperature: A positive number, or a tensor with one element or with labels' number of dimensions.
         entropy: Whether to compute the entropy.
         mask: Broadcasts like `temperature`. False or 0 means not scored: the outputs and gradients are 0.
@@ -75,39 +77,46 @@ def linear_logprobs(
         teacher: A frozen second head. The result then has `divergence` and `teacher_log_probs`.
         divergence: "reverse_kl" is KL(student‖teacher) and "forward_kl" is KL(teacher‖student). A number β between
             them, from 0 (forward) to 1 (reverse), is the generalized Jensen-Shannon divergence.
+        low_rank: (u, b), with u [..., r] and b [V, r]. Adds u @ b.T to hidden @ weight.T, as LoRA on the head does.
+        tolerance: In [0, 1). Lets improbable logits be computed in int8. Each log-prob then stays within about
+            tolerance·(1 − p[label]) of the exact one.
+        memory_budget: The bytes that the call may take for logits or their gradient, in place of the default. With
+            2·N·V a step takes three matmuls, and 0 asks for the least memory. The outputs do not change.
     """
-    call = parse(
-        hidden,
-        unwired(weight),
-        labels,
-        temperature=temperature,
-        entropy=entropy,
-        mask=mask,
-        ignore_index=ignore_index,
-        bias=bias,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        vocab_size=vocab_size,
-        group=group,
-        sequence_parallel=sequence_parallel,
-        backend=backend,
-        sum_p_squared=sum_p_squared,
-        score_ids=score_ids,
-        top_k=top_k,
-        support_ids=support_ids,
-        logit_dtype=logit_dtype,
-        logsumexp=logsumexp,
-        mean_logit=mean_logit,
-        skip_mass=skip_mass,
-        teacher=teacher,
-        divergence=divergence,
-    )
-    return unflatten(flat_logprobs(call), labels.shape)
+    options = {
+        "temperature": temperature,
+        "entropy": entropy,
+        "mask": mask,
+        "ignore_index": ignore_index,
+        "bias": bias,
+        "logit_scale": logit_scale,
+        "softcap": softcap,
+        "vocab_size": vocab_size,
+        "group": group,
+        "sequence_parallel": sequence_parallel,
+        "backend": backend,
+        "sum_p_squared": sum_p_squared,
+        "score_ids": score_ids,
+        "top_k": top_k,
+        "support_ids": support_ids,
+        "logit_dtype": logit_dtype,
+        "logsumexp": logsumexp,
+        "mean_logit": mean_logit,
+        "skip_mass": skip_mass,
+        "teacher": teacher,
+        "divergence": divergence,
+        "low_rank": low_rank,
+        "tolerance": tolerance,
+        "memory_budget": memory_budget,
+    }
+    call = parse(hidden, without_sink(weight), labels, options)
+    return unflatten(flat_logprobs(call), call.shape)
 
 
-def logprobs_with_sink(hidden: Tensor, weight: WeightAndGradSink, labels: Tensor, **options: Any) -> LogProbs:
+def logprobs_with_sink(hidden: Tensor, weight: WeightAndGradSink, labels: Tensor | None, **options: Any) -> LogProbs:
     """`linear_logprobs` for the Megatron patch and the adapters, whose trainers handle gradients in their own way."""
-    return unflatten(flat_logprobs(parse(hidden, weight, labels, **with_defaults(options))), labels.shape)
+    call = parse(hidden, weight, labels, with_defaults(options))
+    return unflatten(flat_logprobs(call), call.shape)
 
 
 OPTION_DEFAULTS: dict[str, Any] = dict(linear_logprobs.__kwdefaults__ or {})
@@ -122,25 +131,51 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 def flat_logprobs(call: Call) -> LogProbs:
     is_traced = torch.compiler.is_compiling() or is_traced_by_make_fx()
-    if is_traced and call.wiring.grad_buffer is None:
-        outputs = traced_forward(call.inputs, call.options)
+    if is_traced and call.sink.grad_buffer is None:
+        outputs = traced_forward(call.inputs, call.options, call.group)
     elif torch.compiler.is_dynamo_compiling():  # a graph cannot hold the trainer's callbacks
-        outputs = torch.compiler.disable(eager_forward)(call.inputs, call.options, call.wiring)
+        outputs = torch.compiler.disable(eager_forward)(call.inputs, call.options, call.needs, call.group, call.sink)
     elif is_traced:
         raise RuntimeError(
             "a traced graph cannot add dW to the trainer's buffer. Turn gradient accumulation fusion off"
         )
     else:
-        outputs = eager_forward(call.inputs, call.options, call.wiring)
+        outputs = eager_forward(call.inputs, call.options, call.needs, call.group, call.sink)
     return assemble(outputs, call)
+
+
+def _scored(hidden: Tensor, weight: Tensor, labels: Tensor, options: dict[str, Any]) -> tuple[Call, Outputs]:
+    with torch.enable_grad():
+        call = parse(hidden.detach().requires_grad_(), without_sink(weight), labels, with_defaults(options))
+    with torch.no_grad():
+        return call, run.forward(
+            plan_for(call.inputs, call.options, call.needs, "eager"), call.inputs, call.options, call.group
+        )
 
 
 def share_of_work(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> float:
     """For the benchmarks: the share of backward's work that `skip_mass` leaves, if every log-prob has gradient."""
-    with torch.enable_grad():
-        call = parse(hidden.detach().requires_grad_(), unwired(weight), labels, **with_defaults(options))
-    with torch.no_grad():
-        outputs, _ = forward(call.inputs, call.options)
-        grad = logit_grad(Outputs(log_probs=torch.ones_like(outputs.log_probs)), outputs, call.inputs, call.options)
-        keep = get_backend(call.options).band_tokens(call.inputs, call.options, grad)
-    return 1.0 if keep is None else share_of(keep, grad, call.options)
+    call, outputs = _scored(hidden, weight, labels, options)
+    plan, rows = plan_for(call.inputs, call.options, call.needs, "eager"), call.options.real_rows
+    if not isinstance(plan, Plan) or plan.bands is None:
+        return 1.0
+    fused, upstream = run.fused_passes(), Upstream(log_probs=torch.ones_like(outputs.log_probs))
+    keep = fused.run_pass(fused.kept_bands, plan, None, call.inputs, outputs.saved(), upstream)
+    band_rows = (rows - torch.arange(len(keep), device=keep.device) * plan.bands.band_rows).clamp(
+        max=plan.bands.band_rows
+    )
+    return (keep.sum(1) * band_rows).sum().item() / max(1, _count_scored(call) * rows)
+
+
+def share_redone(hidden: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> float:
+    """For the benchmarks: the share of the scored tokens' tiles that are computed exactly under `tolerance`."""
+    call, outputs = _scored(hidden, weight, labels, options)
+    return (
+        1.0
+        if outputs.redone is None
+        else outputs.redone.sum().item() / max(1, _count_scored(call) * len(outputs.redone))
+    )
+
+
+def _count_scored(call: Call) -> int:
+    return int((call.inputs.labels != call.options.ignore_index).sum())

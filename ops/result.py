@@ -9,8 +9,8 @@ from torch import Tensor
 from ..kernels.constants import ABSENT
 from ..kernels.statistics import TokenStats
 from .arguments import Call
-from .core.shard_stats import sum_in_fixed_order
-from .core.types import Outputs
+from .merge import sum_in_fixed_order
+from .types import Outputs
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class LogProbs:
 
     Attributes:
         log_probs: The label's log-probability; renormalized over `support_ids` if given. Differentiable.
+            None if `labels` is.
         entropy: The entropy over the whole vocabulary. Differentiable.
         sum_p_squared: The sum of squared probabilities.
         scores: [..., K] log-probabilities at `score_ids`. Differentiable.
@@ -46,7 +47,7 @@ class LogProbs:
     @property
     def device(self) -> torch.device:
         """Megatron's schedules ask a step's output for it."""
-        return self.log_probs.device
+        return next(x for x in vars(self).values() if x is not None).device
 
 
 # Stored files name the class by this module, and torch.load(weights_only=True) compares that name with this one.
@@ -61,8 +62,8 @@ _FIELDS = tuple(field.name for field in fields(LogProbs))
 
 def map_fields(function: Callable[..., Tensor], *results: LogProbs) -> LogProbs:
     """A tree_map over the fields that are on, in a fraction of its time."""
-    present = (name for name in _FIELDS if getattr(results[0], name) is not None)
-    return LogProbs(**{name: function(*(getattr(result, name) for result in results)) for name in present})
+    columns = zip(*[[getattr(result, name) for name in _FIELDS] for result in results], strict=True)
+    return LogProbs(*[None if values[0] is None else function(*values) for values in columns])  # type: ignore[arg-type]
 
 
 def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:
@@ -72,22 +73,28 @@ def unflatten(result: LogProbs, shape: torch.Size) -> LogProbs:
 def assemble(outputs: Outputs, call: Call) -> LogProbs:
     """The result for the flat tokens."""
     inputs, options, support_width = call.inputs, call.options, call.support_width
-    stats = TokenStats(*outputs.stats.unbind())
     log_probs = outputs.log_probs
+    if (
+        call.has_labels
+        and inputs.ids is None
+        and not (options.logsumexp or options.top_k or options.sum_p_squared or options.beta is not None)
+    ):
+        return LogProbs(log_probs, outputs.entropy, mean_logit=outputs.mean_logit)
+    stats = TokenStats(*outputs.stats.unbind())
 
     def log_probs_of(logits: Tensor, log_sum: Tensor) -> Tensor:
         shifted = (logits - stats.maximum[:, None]) * inputs.inv_temperature[:, None]
         return (shifted - log_sum[:, None]).clamp(max=0)
 
     scores = top_ids = top_log_probs = logsumexp = None
-    if options.logsumexp:  # an unscored token's temperature may be NaN
+    if options.logsumexp and outputs.log_sum is not None:  # an unscored token's temperature may be NaN
         scored = inputs.labels != options.ignore_index
         logsumexp = torch.where(scored, stats.maximum * inputs.inv_temperature, 0) + outputs.log_sum
-    if options.top_k:
+    if outputs.top_ids is not None and outputs.top_logits is not None:
         scored = (inputs.labels != options.ignore_index)[:, None]
         top_ids = torch.where(scored, outputs.top_ids, 0).long()
         top_log_probs = torch.where(scored, log_probs_of(outputs.top_logits, stats.log_sum), 0)
-    if inputs.ids is not None:
+    if inputs.ids is not None and outputs.picked is not None and outputs.log_sum is not None:
         support_ids, score_ids = inputs.ids[:, :support_width], inputs.ids[:, support_width:]
         if score_ids.shape[1]:
             scores = log_probs_of(outputs.picked[:, support_width:], outputs.log_sum)
@@ -97,7 +104,7 @@ def assemble(outputs: Outputs, call: Call) -> LogProbs:
         if support_width:
             log_probs = _renormalize(outputs.picked[:, :support_width], support_ids, inputs.inv_temperature)
     return LogProbs(
-        log_probs=log_probs,
+        log_probs=log_probs if call.has_labels else None,  # type: ignore[arg-type]  # only where the caller asked for that
         entropy=outputs.entropy,
         sum_p_squared=stats.sum_p_squared.clone() if options.sum_p_squared else None,
         scores=scores,
@@ -107,7 +114,7 @@ def assemble(outputs: Outputs, call: Call) -> LogProbs:
         mean_logit=outputs.mean_logit,
         divergence=outputs.divergence,
         teacher_log_probs=None
-        if options.beta is None
+        if outputs.teacher_stats is None or not call.has_labels
         else TokenStats(*outputs.teacher_stats.unbind()).log_probs.clone(),
     )
 

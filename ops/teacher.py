@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import checks
-from .core.divergence import FORWARD_KL, REVERSE_KL
+from .divergence import FORWARD_KL, REVERSE_KL
+
+# For a teacher's weight that shares a live model's memory: a function that raises if the model has changed it since.
+WEIGHT_CHECKS = WeakIdKeyDictionary()
 
 _NAMED_DIVERGENCES = {"reverse_kl": REVERSE_KL, "forward_kl": FORWARD_KL}
 
@@ -43,13 +47,15 @@ def beta_of(divergence: Any, teacher: Teacher | None) -> float | None:
     return None if teacher is None else beta
 
 
-def check_teacher(teacher: Any, hidden: Tensor, labels: Tensor) -> None:
+def check_teacher(teacher: Any, hidden: Tensor, labels: Tensor, may_be_empty: bool) -> None:
     """`hidden` is the student's."""
     if not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a logitless.Teacher(hidden, weight), got {type(teacher).__name__}")
     checks.check_tensor("teacher.hidden", teacher.hidden, checks.FLOATS, hidden)
     checks.check_tensor("teacher.weight", teacher.weight, checks.FLOATS, hidden)
-    checks.check_head(teacher.hidden, teacher.weight, teacher.bias, prefix="teacher.")
+    if not torch.compiler.is_compiling() and (check_unchanged := WEIGHT_CHECKS.get(teacher.weight)):
+        check_unchanged()
+    checks.check_head(teacher.hidden, teacher.weight, teacher.bias, "teacher.", may_be_empty)
     for name, x in ("hidden", teacher.hidden), ("weight", teacher.weight), ("bias", teacher.bias):
         if x is not None and x.requires_grad:
             raise ValueError(f"teacher.{name} requires grad, but a teacher is frozen. Pass {name}.detach()")
@@ -77,6 +83,7 @@ def check_shared_vocabulary(teacher: Teacher, student_rows: int, vocab_size: int
     if vocab_size is None:
         raise ValueError(
             f"{sizes}. If they share a tokenizer and differ only in padding, pass vocab_size, "
-            f"at most {min(rows, student_rows)}, which cuts both"
+            f"at most {min(rows, student_rows)}, which cuts both. If one has a reduced vocabulary with ids of its own, "
+            "as a draft model does, select the same tokens from the other's weight instead: weight[its_ids]"
         )
     checks.check_integer("vocab_size", vocab_size, 1, min(rows, student_rows), f" ({sizes})")

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Call, parse, unwired
-from .checks import check_tensor, is_traced_by_make_fx
-from .core.autograd import untraced
-from .core.one_pass import one_pass_loss, saves_a_matmul
-from .core.types import DIFFERENTIABLE, Inputs, Outputs
+from ..kernels.statistics import Upstream
+from . import run
+from .arguments import Call, parse, without_sink
+from .checks import check_on_device, check_tensor
 from .grad_sink import WeightAndGradSink
 from .logprobs import flat_logprobs, with_defaults
+from .plan import Plan, Schedule, plan_for
 from .result import LogProbs, assemble, map_fields, unflatten
+from .torch_private import is_traced_by_make_fx, untraced
+from .types import Inputs, Outputs
 
 LossFunction = Callable[..., Tensor]
 
@@ -21,7 +23,7 @@ LossFunction = Callable[..., Tensor]
 def linear_token_loss(
     hidden: Tensor,
     weight: Tensor,
-    labels: Tensor,
+    labels: Tensor | None,
     loss_fn: LossFunction,
     *per_token: Tensor,
     **options: Any,
@@ -32,18 +34,23 @@ def linear_token_loss(
         hidden, weight, labels, **options: As in `linear_logprobs`.
         loss_fn: Called as `loss_fn(chunk, *per_token_chunks)` on flat chunks of n tokens, where `chunk` is a
             `LogProbs`. Returns n losses, each of which depends on its own token alone. Those of unscored
-            tokens are dropped.
+            tokens are dropped. After several chunks it is called once more, on all the tokens, to check that.
         *per_token: Tensors whose leading dimensions are labels', such as advantages. They get no gradient.
 
     Returns:
-        The sum of the scored tokens' losses, differentiable in hidden, weight and bias; and the tokens'
+        The sum of the scored tokens' losses, differentiable in hidden, weight, bias and low_rank; and the tokens'
         `LogProbs`, detached.
     """
-    return token_loss_with_sink(hidden, unwired(weight), labels, loss_fn, *per_token, **options)
+    return token_loss_with_sink(hidden, without_sink(weight), labels, loss_fn, *per_token, **options)
 
 
 def token_loss_with_sink(
-    hidden: Tensor, weight: WeightAndGradSink, labels: Tensor, loss_fn: LossFunction, *per_token: Tensor, **options: Any
+    hidden: Tensor,
+    weight: WeightAndGradSink,
+    labels: Tensor | None,
+    loss_fn: LossFunction,
+    *per_token: Tensor,
+    **options: Any,
 ) -> tuple[Tensor, LogProbs]:
     """`linear_token_loss` for the Megatron patch and the adapters. See `logprobs_with_sink`."""
     if torch.compiler.is_dynamo_compiling():  # the chunk loop calls autograd, which a graph cannot hold
@@ -54,61 +61,88 @@ def token_loss_with_sink(
         )
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
-    call = parse(hidden, weight, labels, **with_defaults(options))
-    extras = [_flatten(f"per_token[{i}]", x, labels) for i, x in enumerate(per_token)]
+    call = parse(hidden, weight, labels, with_defaults(options))
+    extras = [_flatten(f"per_token[{i}]", x, call) for i, x in enumerate(per_token)]
+    scored = call.inputs.labels != call.options.ignore_index
 
-    if saves_a_matmul(call.inputs, call.options):
-        loss, result = _in_one_pass(call, loss_fn, extras)
+    plan = plan_for(call.inputs, call.options, call.needs, "token loss")
+    if isinstance(plan, Plan) and plan.schedule is Schedule.ONE_PASS and call.inputs.token_count:
+        loss, result = _in_one_pass(plan, call, loss_fn, extras, scored)
     else:
         result = flat_logprobs(call)
-        loss = _total_loss(loss_fn, result, extras, call.inputs.labels != call.options.ignore_index)
-    return loss, unflatten(map_fields(Tensor.detach, result), labels.shape)
+        loss = _token_losses(loss_fn, result, extras, scored).sum()
+        result = map_fields(Tensor.detach, result)
+    return loss, unflatten(result, call.shape)
 
 
-def _flatten(name: str, x: Tensor, labels: Tensor) -> Tensor:
-    check_tensor(name, x, None, labels)
+def _flatten(name: str, x: Tensor, call: Call) -> Tensor:
+    check_tensor(name, x, None, call.inputs.labels)
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad but would get none. Detach it, or use linear_logprobs")
-    leading = x.shape[: labels.dim()]
-    if len(leading) != labels.dim() or any(a not in (1, b) for a, b in zip(leading, labels.shape, strict=True)):
+    shape = call.shape
+    leading, rest = x.shape[: len(shape)], x.shape[len(shape) :]
+    if len(leading) != len(shape) or any(a not in (1, b) for a, b in zip(leading, shape, strict=True)):
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but its leading dimensions must be labels' "
-            f"{tuple(labels.shape)}, or 1 where it broadcasts"
+            f"{tuple(shape)}, or 1 where it broadcasts"
         )
-    rest = x.shape[labels.dim() :]
-    return x.expand(labels.shape + rest).reshape(labels.numel(), *rest)
+    return x.expand(shape + rest).reshape(shape.numel(), *rest)
 
 
-def _total_loss(loss_fn: LossFunction, result: LogProbs, extras: Sequence[Tensor], scored: Tensor) -> Tensor:
+def _token_losses(loss_fn: LossFunction, result: LogProbs, extras: Sequence[Tensor], scored: Tensor) -> Tensor:
     losses = loss_fn(map_fields(Tensor.clone, result), *extras)  # a copy, because loss_fn may change it in place
     if not isinstance(losses, Tensor) or losses.shape != scored.shape:
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
         raise ValueError(f"loss_fn must return one loss per token, shape {tuple(scored.shape)}, but gave {got}")
-    return torch.where(scored, losses.float(), 0).sum()
+    return torch.where(scored, losses.float(), 0)
 
 
-def _in_one_pass(call: Call, loss_fn: LossFunction, extras: Sequence[Tensor]) -> tuple[Tensor, LogProbs]:
+def _in_one_pass(
+    plan: Plan, call: Call, loss_fn: LossFunction, extras: Sequence[Tensor], scored: Tensor
+) -> tuple[Tensor, LogProbs]:
     results: list[LogProbs] = []
+    losses: list[Tensor] = []
+    # The check needs them as they are now, and loss_fn may change its chunks of them in place.
+    unchanged = [x.clone() for x in extras] if len(plan.chunks) > 1 else []
 
-    def chunk_loss(tokens: slice, chunk: Inputs, outputs: Outputs) -> tuple[Tensor, Outputs]:
-        present = {name: getattr(outputs, name) for name in DIFFERENTIABLE if getattr(outputs, name) is not None}
-        leaves = {name: x.detach().requires_grad_() for name, x in present.items()}
+    def chunk_loss(tokens: slice, chunk: Inputs, outputs: Outputs) -> tuple[Tensor, Upstream]:
+        leaves = {
+            name: x.detach().requires_grad_()
+            for name, x in zip(Upstream._fields, outputs, strict=False)
+            if x is not None
+        }
         # This small graph is used up here. The hooks hide it from those of activation checkpointing.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_with_version, _if_unchanged):
             result = assemble(outputs._replace(**leaves), call._replace(inputs=chunk))
-            scored = chunk.labels != call.options.ignore_index
-            loss = _total_loss(loss_fn, result, [x[tokens] for x in extras], scored)
+            by_token = _token_losses(loss_fn, result, [x[tokens] for x in extras], scored[tokens])
+            loss = by_token.sum()
         results.append(map_fields(Tensor.detach, result))
+        losses.append(by_token.detach())
         if not loss.requires_grad:
-            return loss, Outputs()
+            return loss, Upstream()
         _refuse_other_parameters(loss, list(leaves.values()))
         # Handing so small a graph to the device's thread and back takes longer than running it.
         with torch.autograd.set_multithreading_enabled(False):
             grads = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
-        return loss.detach(), Outputs(**dict(zip(leaves, grads, strict=True)))
+        return loss.detach(), Upstream(**dict(zip(leaves, grads, strict=True)))
 
-    loss = one_pass_loss(call.inputs, call.options, call.wiring, chunk_loss)
-    return loss, map_fields(lambda *chunks: torch.cat(chunks), *results)
+    inputs = call.inputs
+    loss = run.fused_passes().OnePass.apply(plan, inputs, call.group, call.sink, chunk_loss, *inputs[: len(call.needs)])
+    if len(results) == 1:
+        return loss, results[0]
+    result = map_fields(lambda *chunks: torch.cat(chunks), *results)
+    _check_chunking(torch.cat(losses), _token_losses(loss_fn, result, unchanged, scored))
+    return loss, result
+
+
+def _check_chunking(in_chunks: Tensor, at_once: Tensor) -> None:
+    """Allows for rounding: a kernel's arithmetic can depend on the size of its tensor."""
+    gap, size = (in_chunks - at_once).abs(), at_once.abs().nan_to_num(0, 0)
+    check_on_device(
+        ~(gap > 1e-3 * (size + size.mean())).any(),
+        "loss_fn: a token's loss changed with the chunk that it was in. It must depend on that token alone, so divide "
+        "by the number of tokens afterwards. For a loss that couples tokens or is random, use linear_logprobs",
+    )
 
 
 def _refuse_other_parameters(loss: Tensor, leaves: Sequence[Tensor]) -> None:

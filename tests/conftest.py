@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from logitless.ops.warn import warn_once
+from tests.support.limits import SMALLEST, limits
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -12,6 +13,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
     from tests.support import interpreter_setup  # noqa: F401
+from tests.support import launches  # noqa: E402, F401
 
 
 def pytest_addoption(parser):
@@ -32,23 +34,16 @@ def device():
 
 @pytest.fixture(params=["fused", "unfused"])
 def backend(request):
+    if request.param == "fused":
+        pytest.importorskip("triton")
     return request.param
 
 
 @pytest.fixture
-def small_budgets(monkeypatch):
+def small_budgets():
     """Shrinks every scratch buffer, so that small inputs take several chunks and slabs."""
-    for name, value in {
-        "ops.backends.fused.backward.SLAB_BYTES": 0,
-        "kernels.forward.scan.SCRATCH_BYTES": 0,
-        "kernels.forward.scan.TOP_K_BYTES": 0,
-        "ops.core.chunks.KEPT_BYTES": 0,
-        "ops.core.chunks.TEACHER_BYTES": 0,
-        "ops.backends.unfused.blocks.BLOCK_TOKENS": 64,
-        "ops.backends.unfused.blocks.BLOCK_ROWS": 100,
-        "ops.backends.unfused.blocks.BLOCK_HIDDEN": 32,
-    }.items():
-        monkeypatch.setattr(f"logitless.{name}", value)
+    with limits(**SMALLEST):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -65,9 +60,8 @@ def poisoned_buffers(monkeypatch):
     @functools.wraps(new_empty)
     def poisoned(self, *args, **kwargs):
         x = new_empty(self, *args, **kwargs)
-        if not torch.compiler.is_compiling() and x.dtype != torch.bool:
-            with torch._C.DisableTorchFunction():  # or it would empty the backlog of launches
-                x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
+        if not torch.compiler.is_compiling() and x.dtype != torch.bool and not x.is_meta:
+            x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max // 2)
         return x
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

@@ -28,7 +28,7 @@ def blocks(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_snippets_run(page, monkeypatch):
-    monkeypatch.setattr("logitless.ops.backends.choice._obstacle", lambda device: "as for a user without a GPU")
+    monkeypatch.setattr("logitless.ops.plan.obstacle", lambda device: "as for a user without a GPU")
     code = "\n".join(blocks(page))
     if "transformers" in code:
         pytest.importorskip("transformers")

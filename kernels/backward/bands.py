@@ -1,11 +1,11 @@
-"""Plans the sparse backward on the device: each band's list of live tokens, and the work lists of its three matmuls.
+"""Lays the sparse backward out on the device: each band's list of live tokens, and the work lists of its three matmuls.
 
 A slab is a run of bands. Each band packs its own tokens into the first rows of its columns of the slab, and the matmuls
 gather their hidden states by its list. A band that keeps every live token is *whole*. If all the bands of a slab are,
 its matmuls follow the schedule of the exact backward.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import MAX_BANDS, SLOT_MULTIPLE, BandRule, ceil_div
-from ..launcher import launch
+from ..launcher import Launcher
 from ..matmul.work_list import STRIP_ROWS, Strip, empty_work_lists, write_header, write_strips, write_whole
 from ..packing import Slots
 
@@ -21,12 +21,12 @@ _MAX_BANDS = tl.constexpr(MAX_BANDS)
 _RUN_ROWS = tl.constexpr(16384)  # a longer K would leave a small batch with too few tiles of dH
 
 
-class BandPlan(NamedTuple):
-    token: Any  # [bands, slots] int32: the token in each row of a band, then -1
-    row: Any  # [bands, slots] int32: each token's row in a band, or -1
-    logits: Any  # a work list for each slab
-    hidden_grad: Any  # likewise
-    weight_grad: Any
+class BandLists(NamedTuple):
+    token: Tensor  # [bands, slots] int32: the token in each row of a band, then -1
+    row: Tensor  # [bands, slots] int32: each token's row in a band, or -1
+    logits: Tensor  # a work list for each slab
+    hidden_grad: Tensor  # likewise
+    weight_grad: Tensor
 
 
 @triton.jit
@@ -59,20 +59,22 @@ def _sum_where(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["n", "vocab_rows", "h", "slab_bands"])
-def _plan(
+def _list_bands(
     keep: tl.tensor,
     kept_counts: tl.tensor,
     slots: Slots,
     rule: BandRule,
-    plan: BandPlan,
-    strides: BandPlan,
+    out: BandLists,
+    logits_stride: int,
+    weight_grad_stride: int,
+    slot_count: int,
     n: tl.int32,
     vocab_rows: tl.int32,
     h: tl.int32,
     slab_bands: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    band, band_rows, slot_count = tl.program_id(0), rule.band_rows, strides.token
+    band, band_rows = tl.program_id(0), rule.band_rows
     slab, place = band // slab_bands, band % slab_bands
     first_column = place * band_rows
     slab_rows = tl.minimum(slab_bands * band_rows, vocab_rows - slab * slab_bands * band_rows)
@@ -94,8 +96,8 @@ def _plan(
     run_rows = tl.minimum(run_stop * band_rows, slab_rows) - first_column
     first_of_run, run_strips = _sum_where(strips, before & opens_run), _sum_where(strips, here & opens_run)
 
-    logits, weight_grad = plan.logits + slab * strides.logits, plan.weight_grad + slab * strides.weight_grad
-    hidden_grad = plan.hidden_grad + slab * strides.hidden_grad
+    logits, weight_grad = out.logits + slab * logits_stride, out.weight_grad + slab * weight_grad_stride
+    hidden_grad = out.hidden_grad + slab * logits_stride
     if (place == 0) & (_sum_where(whole, exists) == _sum_where(exists, exists)):
         write_whole(logits, live_count)
         write_whole(hidden_grad, live_count)
@@ -111,7 +113,7 @@ def _plan(
         # The logits' K is left to the launch: a student and its teacher share this list, and differ in H.
         strip = Strip(row=row, column=first_column, a_row=first_listed + row, a_k=0, b_k=0, k=2**30, after=0)
         write_strips(logits, first_strip + index, strip, index < strip_count)
-        # A row of dH is a place in the slab's lists of tokens. Two runs may have the same token, so they take turns.
+        # A row of dH is a place in the slab's lists of tokens. Two runs may have the same token, so they add in order.
         listed, k = first_listed + row, first_column
         strip = Strip(row=listed, column=0, a_row=row, a_k=k, b_k=k, k=run_rows, after=first_of_run)
         write_strips(hidden_grad, first_of_run + index, strip, index < run_strips)
@@ -120,23 +122,24 @@ def _plan(
         strip = Strip(row=vocab_row, column=0, a_row=vocab_row, a_k=0, b_k=b_k, k=count, after=0)
         write_strips(weight_grad, vocab_row // STRIP_ROWS, strip, vocab_row < first_column + band_rows)
 
-    tokens, rows = plan.token + band * slot_count, plan.row + band * slot_count
+    tokens, rows = out.token + band * slot_count, out.row + band * slot_count
     _list_tokens(keep + band.to(tl.int64) * n, is_whole, slots.slot, tokens, rows, n, BLOCK)
 
 
-def plan_bands(keep: Tensor, slots: Slots, weight: Tensor, rule: BandRule, slab_bands: int) -> BandPlan:
+def list_bands(
+    launch: Launcher, keep: Tensor, slots: Slots, rule: BandRule, slab_bands: int, vocab_rows: int, h: int
+) -> BandLists:
     """`keep` is [bands, N], and true for live tokens only."""
     bands, n = keep.shape
-    slabs, slot_count = ceil_div(bands, slab_bands), len(slots.token)
+    slabs, slot_count = ceil_div(bands, slab_bands), slots.token.shape[0]
     counts = keep.sum(1, dtype=torch.int32)
-    plan = BandPlan(
+    out = BandLists(
         token=counts.new_empty(bands, slot_count),
         row=counts.new_empty(bands, slot_count),
         logits=empty_work_lists(counts, slabs, slab_bands * slot_count // SLOT_MULTIPLE),
         hidden_grad=empty_work_lists(counts, slabs, slab_bands * slot_count // SLOT_MULTIPLE),
         weight_grad=empty_work_lists(counts, slabs, slab_bands * rule.band_rows // SLOT_MULTIPLE),
     )
-    strides = BandPlan(*(x.stride(0) for x in plan))
-    sizes = n, *weight.shape, slab_bands
-    launch(_plan, (bands,), keep, counts, slots, rule, plan, strides, *sizes, BLOCK=2048, num_warps=16)
-    return plan
+    sizes = out.logits.stride(0), out.weight_grad.stride(0), slot_count, n, vocab_rows, h, slab_bands
+    launch(_list_bands, (bands,), keep, counts, slots, rule, out, *sizes, BLOCK=2048, num_warps=16)
+    return out

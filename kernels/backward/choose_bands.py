@@ -1,4 +1,8 @@
-"""Chooses the bands that each token keeps. ops/core/bands.py states the rule, and is the twin in PyTorch."""
+"""Chooses the bands that each token keeps in the sparse backward.
+
+A token drops its lightest bands while their mass stays within its budget. The bands of its pins stay, so that those
+entries are exact, and so does any band that is not well below the mean density.
+"""
 
 import torch
 import triton
@@ -6,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import AFFORDABLE_UNITS, BUDGET_UNITS, MAX_BANDS, BandRule, ceil_div
-from ..launcher import launch
+from ..launcher import Launcher
 from ..operands import aligned
 
 _BANDS, _UNITS, _AFFORDABLE = tl.constexpr(MAX_BANDS), tl.constexpr(BUDGET_UNITS), tl.constexpr(AFFORDABLE_UNITS)
@@ -14,7 +18,7 @@ _KEY_BITS = tl.constexpr((BUDGET_UNITS * MAX_BANDS).bit_length())
 
 
 @triton.jit(do_not_specialize=["n", "pins_per_token", "first_id", "vocab_rows"])
-def _choose(
+def _choose_bands(
     band_share: tl.tensor,
     pin_ids: tl.tensor,
     live: tl.tensor,
@@ -49,10 +53,10 @@ def _choose(
 
 
 def choose_bands(
-    band_share: Tensor, pin_ids: Tensor, live: Tensor, rule: BandRule, first_id: int, vocab_rows: int
+    launch: Launcher, band_share: Tensor, pin_ids: Tensor, live: Tensor, rule: BandRule, first_id: int, vocab_rows: int
 ) -> Tensor:
     """[bands, N] bool, before any band is made whole."""
     keep, n = band_share.new_empty(band_share.shape, dtype=torch.bool), len(live)
     tensors = aligned(band_share), aligned(pin_ids), aligned(live), keep
-    launch(_choose, (ceil_div(n, 64),), *tensors, rule, n, pin_ids.shape[1], first_id, vocab_rows, BLOCK=64)
+    launch(_choose_bands, (ceil_div(n, 64),), *tensors, rule, n, pin_ids.numel() // n, first_id, vocab_rows, BLOCK=64)
     return keep

@@ -1,44 +1,34 @@
-"""The per-token coefficients of the logit gradient, and the formula that every kernel which fills a slab applies."""
+"""The formula of the logit gradient, which every kernel that fills a slab applies to the tokens' `Coefficients`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..divergence import Mixture, Pair, gradient_term
 from ..numerics import LN_2, LOG2_E, MIN_EXPONENT
 from ..packing import of_token
-from ..statistics import Normalizers
+from ..statistics import Coefficients, DivergenceCoefficients, Normalizers
 
 
-class Coefficients(NamedTuple):
-    """With d = (x − maximum) / T, the gradient is exp(d)·(a + b·d) + c. Each is a vector over the tokens."""
+class Loaded(NamedTuple):
+    """The `Coefficients` of some tokens, for exponents of 2."""
 
-    rate: Any  # given as 1 / T; `load_coefficients` turns it into log₂(e) / T
-    maximum: Any
-    a: Any
-    b: Any = None  # None if the entropy has no gradient
-    c: Any = None  # None if the mean logit has none
-
-
-class DivergenceCoefficients(NamedTuple):
-    """What the divergence's part of the gradient needs. All but the last are vectors over the tokens."""
-
-    weight: Any  # the divergence's upstream gradient, times the slope from W·h to z
-    student_kl: Any
-    student_log_sum: Any
-    teacher_maximum: Any
-    teacher_log_sum: Any
-    mixture: Mixture
+    rate: tl.tensor
+    maximum: tl.tensor
+    a: tl.tensor
+    b: tl.tensor
+    c: tl.tensor
 
 
 class Listing(NamedTuple):
     """Which token lies in which row of a slab, for each band of its columns. The exact backward has just one band."""
 
-    token: Any  # [bands, stride] int32: the token in each row, then -1
-    row: Any  # [bands, stride] int32: each token's row, or -1
-    band_rows: Any
-    stride: Any
+    token: Tensor  # [bands, stride] int32: the token in each row, then -1
+    row: Tensor  # [bands, stride] int32: each token's row, or -1
+    band_rows: int
+    stride: int
 
 
 @triton.jit
@@ -47,11 +37,11 @@ def token_at(listing: Listing, rows: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_coefficients(given: Coefficients, token: tl.tensor) -> Coefficients:
+def load_coefficients(given: Coefficients, token: tl.tensor) -> Loaded:
     """A Triton function cannot return None, so `a` fills the place of a coefficient that is compiled out."""
     a = of_token(given.a, token)
-    return Coefficients(
-        rate=of_token(given.rate, token) * LOG2_E,
+    return Loaded(
+        rate=of_token(given.inv_temperature, token) * LOG2_E,
         maximum=of_token(given.maximum, token),
         a=a,
         b=a if given.b is None else of_token(given.b, token) * LN_2,
@@ -60,14 +50,12 @@ def load_coefficients(given: Coefficients, token: tl.tensor) -> Coefficients:
 
 
 @triton.jit
-def as_columns(x: Coefficients) -> Coefficients:
-    return Coefficients(
-        rate=x.rate[:, None], maximum=x.maximum[:, None], a=x.a[:, None], b=x.b[:, None], c=x.c[:, None]
-    )
+def as_columns(x: Loaded) -> Loaded:
+    return Loaded(rate=x.rate[:, None], maximum=x.maximum[:, None], a=x.a[:, None], b=x.b[:, None], c=x.c[:, None])
 
 
 @triton.jit
-def apply_coefficients(given: Coefficients, loaded: Coefficients, exponent: tl.tensor) -> tl.tensor:
+def apply_coefficients(given: Coefficients, loaded: Loaded, exponent: tl.tensor) -> tl.tensor:
     """The gradient before the softcap's slope. `exponent` is (x − maximum)·rate, and `loaded` broadcasts against it."""
     if given.b is None:
         dx = tl.exp2(exponent) * loaded.a
@@ -82,13 +70,13 @@ def apply_coefficients(given: Coefficients, loaded: Coefficients, exponent: tl.t
 class TokenDivergence(NamedTuple):
     """The entries of `DivergenceCoefficients` for some tokens."""
 
-    weight: Any
-    student_kl: Any
+    weight: tl.tensor
+    student_kl: tl.tensor
     normalizers: Normalizers
 
 
 @triton.jit
-def load_divergence(given: DivergenceCoefficients, loaded: Coefficients, token: tl.tensor) -> TokenDivergence:
+def load_divergence(given: DivergenceCoefficients, loaded: Loaded, token: tl.tensor) -> TokenDivergence:
     normalizers = Normalizers(
         student_maximum=loaded.maximum,
         student_log_sum=of_token(given.student_log_sum, token),
@@ -99,9 +87,7 @@ def load_divergence(given: DivergenceCoefficients, loaded: Coefficients, token: 
 
 
 @triton.jit
-def divergence_part(
-    given: DivergenceCoefficients, loaded: TokenDivergence, pair: Pair, KIND: tl.constexpr
-) -> tl.tensor:
+def divergence_part(loaded: TokenDivergence, pair: Pair, mixture: Mixture, KIND: tl.constexpr) -> tl.tensor:
     """What to add to that gradient. An infinite divergence that the loss ignores adds nothing."""
-    term = gradient_term(pair, loaded.student_kl, given.mixture, KIND)
+    term = gradient_term(pair, loaded.student_kl, mixture, KIND)
     return tl.where(loaded.weight == 0, 0, loaded.weight * term)

@@ -4,28 +4,28 @@ They are the logit gradient but for one factor per token, which the two gradient
 they are within bf16's range. If a token's are not, the slab is recomputed. The choice is made on the device.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..forward.scan import EXPONENT_OFFSET
-from ..launcher import launch
-from ..matmul.turns import EXTENT_WORDS, clear_counters
+from ..forward.reduction import EXPONENT_OFFSET
+from ..launcher import Launcher
+from ..matmul.tile_scheduler import EXTENT_WORDS, clear_counters
 from ..numerics import LOG2_E, round_to
 from ..packing import Slots
-from .coefficients import Coefficients
+from ..statistics import Coefficients
 
 # Sizes between the inverse of this and itself leave room in fp32's range for a sum over the vocabulary.
 _RANGE = tl.constexpr(2.0**96)
 
 
 class Factors(NamedTuple):
-    factor: Any  # [N]; 1 if the slab is recomputed
-    pin: Any  # [N, 1]: the gradient at the label, which is written over the slab, divided by that factor
-    recomputed: Any  # a matmul's extent: all the live slots, or none
+    factor: Tensor  # [N]; 1 if the slab is recomputed
+    pin: Tensor  # [N]: the gradient at the label, which is written over the slab, divided by that factor
+    recomputed: Tensor  # a matmul's extent: all the live slots, or none
 
 
 @triton.jit
@@ -36,12 +36,12 @@ def _in_range(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _greatest(coefficients: Coefficients, token: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The exponential of the token's greatest logit."""
-    rate = tl.load(coefficients.rate + token, mask=live, other=0) * LOG2_E
+    rate = tl.load(coefficients.inv_temperature + token, mask=live, other=0) * LOG2_E
     return tl.exp2(tl.load(coefficients.maximum + token, mask=live, other=0) * rate - EXPONENT_OFFSET)
 
 
 @triton.jit(do_not_specialize=["n"])
-def _factors(
+def _exponential_factors(
     coefficients: Coefficients,
     pins: tl.tensor,
     log_probs: tl.tensor,
@@ -75,9 +75,11 @@ def _factors(
     tl.store(out.recomputed, tl.where(misfits == 0, 0, tl.load(slots.live_count)))
 
 
-def factors_of(coefficients: Coefficients, pins: Tensor, log_probs: Tensor, slots: Slots) -> Factors:
+def exponential_factors(
+    launch: Launcher, coefficients: Coefficients, pins: Tensor, log_probs: Tensor, slots: Slots
+) -> Factors:
     """Also decides whether the slab has to be recomputed."""
-    n, new = len(pins), pins.new_empty
-    out = Factors(new(n), new(n, 1), new(EXTENT_WORDS, dtype=torch.int32))
-    launch(_factors, (1,), coefficients, pins, log_probs, slots, out, n, BLOCK=2048, num_warps=16)
+    n, new = pins.shape[0], pins.new_empty
+    out = Factors(new(n), new(n), new(EXTENT_WORDS, dtype=torch.int32))
+    launch(_exponential_factors, (1,), coefficients, pins, log_probs, slots, out, n, BLOCK=2048, num_warps=16)
     return out

@@ -1,10 +1,8 @@
 """Turns what forward kept of the logits into the slab, in place.
 
-Tokens without gradient drop out, and the others then move up to earlier slots. That is safe where a block owns a strip
+Tokens without gradient drop out, and the others then move up to earlier slots. That is safe where a CTA owns a strip
 of columns and walks down it, since it only overwrites what it has read.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,29 +10,22 @@ from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, ceil_div
 from ..divergence import FORWARD_KL, Pair, compare, kind_of
-from ..forward.pair_scan import KeptGaps
-from ..forward.scan import KeptExponents
-from ..launcher import launch
-from ..matmul.tiles import INTERPRETED, Tiles
-from ..numerics import LOG2_E, narrow
+from ..forward.pair import KeptGaps
+from ..forward.reduction import KeptExponents, kept_rate
+from ..launcher import Launcher
+from ..numerics import INTERPRETED, LOG2_E, narrow
 from ..packing import Slots, of_token
 from ..transform import softcap_slope
-from .coefficients import (
-    Coefficients,
-    DivergenceCoefficients,
-    apply_coefficients,
-    divergence_part,
-    load_coefficients,
-    load_divergence,
-)
+from .coefficients import apply_coefficients, divergence_part, load_coefficients, load_divergence
+from .teacher_slab import Formula
 
 _SLOT_MULTIPLE = tl.constexpr(SLOT_MULTIPLE)
-# A block converts its columns this many at a time, so that a thread stays in one row and loads its token's terms once.
+# A CTA converts its columns this many at a time, so that a thread stays in one row and loads its token's terms once.
 _RUN = tl.constexpr(64)
 
 
 @triton.jit
-def _close_up(
+def _compact_rows(
     matrix: tl.tensor, earlier: Slots, slots: Slots, stride: int, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
 ) -> None:
     count = tl.load(slots.live_count)
@@ -49,10 +40,12 @@ def _close_up(
             tl.store(matrix + slot.to(tl.int64) * stride + columns, x, mask=columns < stride)
 
 
-def close_up(matrix: Tensor, earlier: Slots, slots: Slots) -> None:
+def compact_rows(launch: Launcher, matrix: Tensor, earlier: Slots, slots: Slots) -> None:
     """If some tokens have dropped out, moves the others' rows from their `earlier` slots to their new ones."""
     grid = (ceil_div(matrix.shape[1], 128),)
-    launch(_close_up, grid, matrix, earlier, slots, matrix.stride(0), BLOCK_ROWS=128, BLOCK_COLUMNS=128, num_warps=8)
+    launch(
+        _compact_rows, grid, matrix, earlier, slots, matrix.stride(0), BLOCK_ROWS=128, BLOCK_COLUMNS=128, num_warps=8
+    )
 
 
 @triton.jit
@@ -75,12 +68,11 @@ def _spread(
 
 
 @triton.jit
-def _from_exponents(
+def _slab_from_exponents(
     kept: KeptExponents,
     gaps: KeptGaps,
     slots: Slots,
-    coefficients: Coefficients,
-    divergence: DivergenceCoefficients,
+    formula: Formula,
     softcap: tl.tensor,
     slab: tl.tensor,
     stride: int,
@@ -93,7 +85,7 @@ def _from_exponents(
 ) -> None:
     tl.static_assert(BLOCK_COLUMNS >= _RUN)
     first, count = tl.program_id(0) * BLOCK_COLUMNS, tl.load(slots.live_count)
-    # If no token has dropped out, no row moves, and the blocks of a strip share its rows. Otherwise the first has all.
+    # If no token has dropped out, no row moves, and the CTAs of a strip share its rows. Otherwise the first has all.
     moves = count != tl.load(kept.slots.live_count)
     step = tl.where(moves, 1, tl.num_programs(1))
     stop = tl.where(tl.program_id(1) < step, tl.cdiv(count, _SLOT_MULTIPLE) * _SLOT_MULTIPLE, 0)
@@ -104,11 +96,11 @@ def _from_exponents(
         if moves:
             source = of_token(kept.slots.slot, token).to(tl.int64)
         at_tile = first // TILE_WIDTH * m_stride + source
-        per_token, m = load_coefficients(coefficients, token), tl.load(kept.m + at_tile, mask=live, other=0)
+        per_token, m = load_coefficients(formula.coefficients, token), tl.load(kept.m + at_tile, mask=live, other=0)
         rate, maximum = per_token.rate, per_token.maximum
-        if divergence is not None:
+        if formula.divergence is not None:
             teacher_m = tl.load(gaps.teacher_m + at_tile, mask=live, other=0)
-            loaded = load_divergence(divergence, per_token, token)
+            loaded = load_divergence(formula.divergence, per_token, token)
             maxima = compare(m, teacher_m, rate, loaded.normalizers)
 
         converted: tl.tuple = ()
@@ -122,17 +114,20 @@ def _from_exponents(
                 if KIND == FORWARD_KL:
                     teacher_below = below - (tl.maximum(gap, 0) + center) * LOG2_E
                     below += tl.where(gap < 0, gap, 0) * LOG2_E  # a NaN of the teacher's must not get in here
+            if softcap is not None:
+                slope = softcap_slope(tl.where(live, m + below / kept_rate(rate), 0), softcap)
+                below *= rate / kept_rate(rate)
             exponent = below + (m - maximum) * rate
-            dx = apply_coefficients(coefficients, per_token, exponent)
-            if divergence is not None:
+            dx = apply_coefficients(formula.coefficients, per_token, exponent)
+            if formula.divergence is not None:
                 p, r = maxima.p * tl.exp2(below), gap + (center + maxima.r)
                 if KIND == FORWARD_KL:
                     pair = Pair(p, maxima.q * tl.exp2(teacher_below), r)
                 else:
                     pair = Pair(p, None, tl.where(p == 0, 0, r))
-                dx += divergence_part(divergence, loaded, pair, KIND)
+                dx += divergence_part(loaded, pair, formula.mixture, KIND)
             if softcap is not None:
-                dx *= softcap_slope(tl.where(live, maximum + exponent / rate, 0), softcap)
+                dx *= slope
             converted += (narrow(dx, slab.dtype.element_ty),)
         tl.debug_barrier()
         for i in tl.static_range(len(converted)):
@@ -141,31 +136,29 @@ def _from_exponents(
 
 
 def slab_from_exponents(
+    launch: Launcher,
     kept: KeptExponents,
     gaps: KeptGaps | None,
     slots: Slots,
-    coefficients: Coefficients,
-    divergence: DivergenceCoefficients | None,
-    beta: float | None,
-    softcap: Any,
-    tiles: Tiles,
+    formula: Formula,
+    softcap: float | None,
     slab: Tensor,
 ) -> None:
     """`slab` has the stride of `kept.exponents`, and may be that matrix viewed in the operands' dtype."""
-    block_rows, block_columns = 128 if INTERPRETED else 16, tiles.n // 2  # the interpreter pays by the block
+    tiles = launch.tiles
+    block_rows, block_columns = 128 if INTERPRETED else 16, tiles.n // 2  # the interpreter pays for each CTA
     launch(
-        _from_exponents,
+        _slab_from_exponents,
         (ceil_div(slab.shape[1], block_columns), min(slab.shape[0] // block_rows, 32)),
         kept,
         gaps,
         slots,
-        coefficients,
-        divergence,
+        formula,
         softcap,
         slab,
         slab.stride(0),
         kept.m.stride(0),
-        KIND=None if beta is None else kind_of(beta),
+        KIND=kind_of(formula.mixture.teacher),
         TILE_WIDTH=tiles.n,
         PIECE_WIDTH=tiles.n // tiles.pieces,
         BLOCK_ROWS=block_rows,

@@ -1,9 +1,9 @@
 """Multiplies the gradient of the logits out into dH and dW.
 
-An element of the output has one writer in a launch, or several that take turns. So even atomic adds are deterministic.
+An element of the output has one writer in a launch, or several in a fixed order. So even atomic adds are deterministic.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,34 +11,38 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..launcher import launch
-from ..matmul.launch import Epilogue, Extent, Hidden, matmul
-from ..matmul.schedule import HIDDEN_GRAD, WEIGHT_GRAD, Tile, pointers_to
-from ..matmul.tiles import Tiles
+from ..launcher import Launcher
+from ..matmul.launch import Epilogue, matmul
+from ..matmul.segments import Segment
+from ..matmul.tiling import HIDDEN_GRAD, WEIGHT_GRAD, Tile, pointers_to
 from ..numerics import narrow
-from ..operands import is_operand
+from ..operands import has_aligned_rows
+
+_ADDED_HIDDEN_GRAD = HIDDEN_GRAD._replace(split_k=True)
+# The tensor cores truncate as they sum, by about 1e-9 for each element of K. That would show in an fp32 gradient.
+_FP32_HIDDEN_GRAD = _ADDED_HIDDEN_GRAD._replace(max_steps=128)
 
 
 class Output(NamedTuple):
-    """scale·(base + unscale·product) goes to a contiguous matrix: `write_to`, `add_to` or the matmul's own `out`."""
+    """scale·(base + factor·product) goes to a contiguous matrix: `write_to`, `add_to` or the matmul's own `out`."""
 
-    write_to: Any
-    add_to: Any
-    base: Any
-    scale: Any
-    width: Any
-    unscale: Any = None  # undoes the factor that kept an fp16 slab in range
-    token: Any = None  # the output row of each row of the product, or -1; None if they are the same
-    row_factor: Any = None  # multiplies each output row's part of the product
+    write_to: Tensor | None
+    add_to: Tensor | None  # fp32
+    width: int
+    scale: Tensor | None = None  # one element
+    base: Tensor | None = None  # fp32, shaped like the output
+    factor: Tensor | None = None  # one element
+    row_factor: Tensor | None = None  # in its place, one for each row of the output
+    token: Tensor | None = None  # the output row of each row of the product, or -1; None if they are the same
 
 
 @triton.jit
-def _emit(output: Output, rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
+def _write_grad(output: Output, rows: tl.tensor, x: tl.tensor, tile: Tile) -> tl.tensor:
     """`rows` are the output's, or -1."""
     tile, width = Tile(rows, tile.columns, tile.first_column, tile.m, tile.n), output.width
     inside = (rows >= 0)[:, None] & (tile.columns < width)[None, :]
-    if output.unscale is not None:
-        x *= tl.load(output.unscale)
+    if output.factor is not None:
+        x *= tl.load(output.factor)
     if output.row_factor is not None:
         x *= tl.load(output.row_factor + rows, mask=rows >= 0, other=0)[:, None]
     if output.base is not None:
@@ -57,20 +61,22 @@ def _output_rows(output: Output, tile: Tile) -> tl.tensor:
     return tl.where(tile.rows < tile.m, tile.rows, -1) if output.token is None else tl.load(output.token + tile.rows)
 
 
-_ADDED_HIDDEN_GRAD = HIDDEN_GRAD._replace(adds=True)
+def hidden_grad(launch: Launcher, slab_and_weight: Segment, extent: Tensor, output: Output) -> None:
+    """`output.token` says whose each row of the product is. It takes no `base`: each split of K would add it."""
+    form = HIDDEN_GRAD
+    if output.add_to is not None:
+        form = _FP32_HIDDEN_GRAD if slab_and_weight.precision > 1 else _ADDED_HIDDEN_GRAD
+    matmul(launch, form, (slab_and_weight,), extent, Epilogue(_output_rows, _write_grad, output))
 
 
-def hidden_grad(slab: Tensor, weight: Tensor, extent: Extent, output: Output, tiles: Tiles) -> None:
-    """`output.token` says whose each row of the product is. It takes no `base`: each part of K would add it."""
-    form = HIDDEN_GRAD if output.add_to is None else _ADDED_HIDDEN_GRAD
-    matmul(form, slab, weight, extent, Epilogue(_output_rows, _emit, output), tiles)
-
-
-def weight_grad(slab: Tensor, hidden: Hidden, extent: Extent, output: Output, tiles: Tiles, share_device: bool) -> None:
-    out = None
-    if tiles.tma and output.write_to is not None and output.write_to.itemsize == 2 and is_operand(output.write_to):
-        out, output = output.write_to, output._replace(write_to=None)  # the matmul stores it, in the background
-    matmul(WEIGHT_GRAD, slab, hidden, extent, Epilogue(_output_rows, _emit, output), tiles, out, share_device)
+def weight_grad(launch: Launcher, slab_and_hidden: Segment, extent: Tensor, output: Output, share_sms: bool) -> None:
+    out = output.write_to
+    if launch.tiles.tma and out is not None and out.itemsize == 2 and has_aligned_rows(out):
+        output = output._replace(write_to=None)  # the matmul stores it, in the background
+    else:
+        out = None
+    epilogue = Epilogue(_output_rows, _write_grad, output)
+    matmul(launch, WEIGHT_GRAD, (slab_and_hidden,), extent, epilogue, out, share_sms=share_sms)
 
 
 @triton.jit
@@ -99,10 +105,14 @@ def _sparse_product(
         )
         acc += tl.load(values + term[:, None], mask=source >= 0, other=0) * x.to(tl.float32)
     rows = row + tl.arange(0, 1)
-    _emit(output, rows, tl.sum(acc, 0)[None, :], Tile(rows, columns, first_column, tl.num_programs(0), output.width))
+    _write_grad(
+        output, rows, tl.sum(acc, 0)[None, :], Tile(rows, columns, first_column, tl.num_programs(0), output.width)
+    )
 
 
-def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output) -> None:
+def _launch_sparse(
+    launch: Launcher, starts: Tensor, sources: Tensor, values: Tensor, matrix: Tensor, output: Output
+) -> None:
     """Output row r is the sum of values[i]·matrix[sources[i]] for i from starts[r] to starts[r + 1]."""
     grid = (starts.shape[0] - 1, ceil_div(output.width, 1024))
     launch(
@@ -119,14 +129,16 @@ def _launch_sparse(starts: Tensor, sources: Tensor, values: Tensor, matrix: Tens
     )
 
 
-def pinned_hidden_grad(pin_rows: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:
+def pinned_hidden_grad(launch: Launcher, pin_rows: Tensor, values: Tensor, weight: Tensor, output: Output) -> None:
     """For a logit gradient that is `values` at the [N, P] vocabulary rows `pin_rows` (-1 for none) and 0 elsewhere."""
     starts = torch.arange(0, pin_rows.numel() + 1, pin_rows.shape[1], device=pin_rows.device)
-    _launch_sparse(starts, pin_rows, values, weight, output)
+    _launch_sparse(launch, starts, pin_rows, values, weight, output)
 
 
-def pinned_weight_grad(pin_rows: Tensor, values: Tensor, hidden: Tensor, vocab_rows: int, output: Output) -> None:
+def pinned_weight_grad(
+    launch: Launcher, pin_rows: Tensor, values: Tensor, hidden: Tensor, vocab_rows: int, output: Output
+) -> None:
     """For the same logit gradient. Sorting the pins by vocabulary row gives each row of dW one writer."""
     ordered, order = pin_rows.flatten().sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(vocab_rows + 1, device=pin_rows.device))
-    _launch_sparse(starts, order // pin_rows.shape[1], values.flatten()[order], hidden, output)
+    _launch_sparse(launch, starts, order // pin_rows.shape[1], values.flatten()[order], hidden, output)

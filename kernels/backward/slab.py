@@ -7,49 +7,48 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..launcher import launch
-from ..matmul.launch import Epilogue, Extent, Hidden, matmul
-from ..matmul.schedule import LOGITS, Tile
-from ..matmul.tiles import Tiles
+from ..launcher import Launcher
+from ..matmul.launch import Epilogue
+from ..matmul.stores import store_tile
+from ..matmul.tiling import Tile
 from ..numerics import narrow
+from ..statistics import Coefficients
 from ..transform import Transform, softcap_slope, to_logits
-from .coefficients import Coefficients, Listing, apply_coefficients, as_columns, load_coefficients, token_at
+from .coefficients import Listing, Loaded, apply_coefficients, as_columns, load_coefficients, token_at
 
 
 class _Arguments(NamedTuple):
     coefficients: Coefficients
     transform: Transform
     listing: Listing
+    slab: Tensor | None
+    stride: int | None
 
 
 @triton.jit
-def _load_tokens(args: _Arguments, tile: Tile) -> Coefficients:
+def _load_tokens(args: _Arguments, tile: Tile) -> Loaded:
     return load_coefficients(args.coefficients, token_at(args.listing, tile.rows, tile.first_column))
 
 
 @triton.jit
-def _from_product(args: _Arguments, per_token: Coefficients, x: tl.tensor, tile: Tile) -> tl.tensor:
+def _logit_grad(args: _Arguments, per_token: Loaded, x: tl.tensor, tile: Tile) -> tl.tensor:
     x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, args.transform)
     per_row = as_columns(per_token)
     dx = apply_coefficients(args.coefficients, per_row, (x - per_row.maximum) * per_row.rate)
     if args.transform.softcap is not None:
         dx *= softcap_slope(x, args.transform.softcap)
+    if args.slab is not None:
+        store_tile(args.slab, args.stride, tile, dx)
     return dx
 
 
-def recompute_slab(
-    hidden: Hidden,
-    weight: Tensor,
-    extent: Extent,
-    coefficients: Coefficients,
-    listing: Listing,
-    transform: Transform,
-    tiles: Tiles,
-    slab: Tensor,
-) -> None:
-    """The forward pass's matmul again, so that every logit has the bits that it had there."""
-    args = _Arguments(coefficients, transform, listing)
-    matmul(LOGITS, hidden, weight, extent, Epilogue(_load_tokens, _from_product, args), tiles, slab)
+def slab_epilogue(coefficients: Coefficients, transform: Transform, listing: Listing, slab: Tensor | None) -> Epilogue:
+    """For the forward pass's matmul, so that every logit has the bits that it had there.
+
+    It stores its tiles in `slab` if that is given, and otherwise leaves that to the matmul.
+    """
+    args = _Arguments(coefficients, transform, listing, slab, None if slab is None else slab.stride(0))
+    return Epilogue(_load_tokens, _logit_grad, args)
 
 
 @triton.jit(do_not_specialize=["first_id", "vocab_rows", "token_count", "pins_per_token"])
@@ -74,7 +73,8 @@ def _pin(
     tl.store(slab + row.to(tl.int64) * stride + column, value, mask=row >= 0)
 
 
-def pin(ids: Tensor, values: Tensor, listing: Listing, first_id: int, slab: Tensor) -> None:
-    """Overwrites the slab's entries at the [N, P] `ids` that fall inside it. Its first column is `first_id`."""
-    grid = (ceil_div(ids.numel(), 128),)
-    launch(_pin, grid, ids, values, listing, slab, first_id, slab.shape[1], *ids.shape, slab.stride(0), BLOCK=128)
+def pin(launch: Launcher, ids: Tensor, values: Tensor, listing: Listing, first_id: int, slab: Tensor) -> None:
+    """Overwrites the slab's entries at those of the tokens' `ids` that it has. Its first column is `first_id`."""
+    n, count = ids.shape[0], ids.numel()
+    sizes = first_id, slab.shape[1], n, count // n, slab.stride(0)
+    launch(_pin, (ceil_div(count, 128),), ids, values, listing, slab, *sizes, BLOCK=128)

@@ -5,16 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..launcher import launch
+from ..launcher import Launcher
 from ..numerics import ABSENT
 from ..packing import Slots
-from ..statistics import PartialSums
+from ..statistics import PartialSums, rows_of
+from .reduction import TileSums
 
 
 @triton.jit(do_not_specialize=["first_slot", "n", "tile_count", "tiles_per_band"])
 def _sum_bands(
-    tile_sums: PartialSums,
-    shard_maximum: tl.tensor,
+    tile_sums: TileSums,
+    shard_sums: tl.tensor,
     slots: Slots,
     band_mass: tl.tensor,
     first_slot: tl.int32,
@@ -22,13 +23,14 @@ def _sum_bands(
     tile_count: tl.int32,
     tiles_per_band: tl.int32,
     stride: int,
+    ROW_OF: PartialSums,
     BLOCK: tl.constexpr,
 ) -> None:
     band, slot = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = (slot < stride) & (first_slot + slot < tl.load(slots.live_count))
     token = tl.load(slots.token + first_slot + slot, mask=live, other=0)
     rate = tl.load(slots.rate + first_slot + slot, mask=live, other=0)
-    maximum = tl.load(shard_maximum + token, mask=live, other=0)
+    maximum = tl.load(shard_sums + ROW_OF.m * n + token, mask=live, other=0)
     mass = tl.zeros([BLOCK], tl.float32)
     for tile in range(band * tiles_per_band, tl.minimum((band + 1) * tiles_per_band, tile_count)):
         at = tl.cast(tile, tl.int64) * stride + slot
@@ -38,7 +40,13 @@ def _sum_bands(
 
 
 def sum_bands(
-    tile_sums: PartialSums, shard_maximum: Tensor, slots: Slots, chunk: slice, tiles_per_band: int, band_mass: Tensor
+    launch: Launcher,
+    tile_sums: TileSums,
+    shard_sums: Tensor,
+    slots: Slots,
+    chunk: slice,
+    tiles_per_band: int,
+    band_mass: Tensor,
 ) -> None:
     """Fills `band_mass`, [bands, N], for the tokens in a `chunk` of the slots, with each band's part of s."""
     tile_count, stride = tile_sums.m.shape
@@ -47,7 +55,7 @@ def sum_bands(
         _sum_bands,
         (ceil_div(chunk.stop - chunk.start, 512), bands),
         tile_sums,
-        shard_maximum,
+        shard_sums,
         slots,
         band_mass,
         chunk.start,
@@ -55,5 +63,6 @@ def sum_bands(
         tile_count,
         tiles_per_band,
         stride,
+        ROW_OF=rows_of(PartialSums),
         BLOCK=512,
     )

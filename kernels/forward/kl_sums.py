@@ -5,10 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..divergence import Mixture, compare, kind_of, kl_terms, normalizers_of
-from ..launcher import launch
-from ..matmul.tiles import INTERPRETED
-from ..numerics import ABSENT
+from ..divergence import Mixture, compare, kind_of, kl_terms, mixture_of, normalizers_of
+from ..launcher import Launcher
+from ..numerics import ABSENT, INTERPRETED
 from ..operands import aligned
 from ..packing import Slots
 from ..statistics import KLs, Normalizers
@@ -51,10 +50,12 @@ def _kl_sums(
         tl.store(out.teacher + token, tl.sum(teacher_kl, 1), mask=live)
 
 
-def kl_sums(student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normalizers, beta: float) -> KLs:
+def kl_sums(
+    launch: Launcher, student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normalizers, beta: float
+) -> KLs:
     """The logits are [slots, vocabulary rows], with one stride. `normalizers` and the result are by token."""
     out = KLs(*(student.new_zeros(len(normalizers.student_maximum)) for _ in KLs._fields))
-    # A chunk has few tokens to fill a card with, but the interpreter pays by the block.
+    # A chunk has few tokens to fill a card with, but the interpreter pays for each CTA.
     block_slots = 64 if INTERPRETED else 1
     launch(
         _kl_sums,
@@ -63,7 +64,7 @@ def kl_sums(student: Tensor, teacher: Tensor, slots: Slots, normalizers: Normali
         teacher,
         slots,
         Normalizers(*map(aligned, normalizers)),
-        Mixture(teacher=beta, student=1 - beta),
+        mixture_of(beta),
         out,
         student.shape[1],
         student.stride(0),

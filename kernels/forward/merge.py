@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import ceil_div
-from ..launcher import launch
+from ..launcher import Launcher
 from ..numerics import ABSENT, LOG2_E, log1p
 from ..operands import aligned
 from ..packing import Slots
 from ..statistics import PartialSums, TokenStats, rows_of
+from .reduction import TileSums
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def _add_up(
 
 @triton.jit(do_not_specialize=["first_slot", "n", "vocab_rows", "tile_count"])
 def _merge_tiles(
-    tile_sums: PartialSums,
+    tile_sums: TileSums,
     slots: Slots,
     shard_sums: tl.tensor,
     first_slot: tl.int32,
@@ -96,11 +97,10 @@ def _merge_tiles(
         )
 
 
-def merge_tiles(tile_sums: PartialSums, slots: Slots, chunk: slice, vocab_rows: int, shard_sums: Tensor) -> None:
-    """Fills the stacked `shard_sums` for the tokens in a `chunk` of the slots.
-
-    The fields of `tile_sums` are [tiles, slots of the chunk], but for `label_logit`, which only one tile writes.
-    """
+def merge_tiles(
+    launch: Launcher, tile_sums: TileSums, slots: Slots, chunk: slice, vocab_rows: int, shard_sums: Tensor
+) -> None:
+    """Fills the stacked `shard_sums` for the tokens in a `chunk` of the slots, which are those of `tile_sums`."""
     tile_count, stride = tile_sums.m.shape
     launch(
         _merge_tiles,
@@ -128,6 +128,8 @@ def _merge_ranks(
     labels: tl.tensor,
     inv_temperature: tl.tensor,
     out: tl.tensor,
+    log_probs: tl.tensor,
+    entropy: tl.tensor,
     n: tl.int64,
     ranks: tl.int32,
     stride: tl.int64,
@@ -169,21 +171,26 @@ def _merge_ranks(
     )
     for row in tl.static_range(len(stats)):
         tl.store(out + row * n + token, tl.where(scored, stats[row], 0), mask=token < n)
+    tl.store(log_probs + token, tl.where(scored, stats.log_probs, 0), mask=token < n)
+    tl.store(entropy + token, tl.where(scored, stats.entropy, 0), mask=token < n)
 
 
 def merge_ranks(
-    rank_sums: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_index: int, vocab_size: int
-) -> Tensor:
-    """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`."""
-    ranks, _, n = rank_sums.shape
-    out = rank_sums.new_empty(len(TokenStats._fields), n)
+    launch: Launcher, rank_sums: Tensor, labels: Tensor, inv_temperature: Tensor, ignore_index: int, vocab_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From the ranks' stacked `PartialSums`, [ranks, fields, N], to the stacked `TokenStats`.
+
+    Also returns the log-probs and the entropy as tensors of their own.
+    """
+    (ranks, _, n), new = rank_sums.shape, rank_sums.new_empty
+    out = new((len(TokenStats._fields), n)), new(n), new(n)
     launch(
         _merge_ranks,
         (ceil_div(n, 128),),
         rank_sums,
         aligned(labels),
         aligned(inv_temperature),
-        out,
+        *out,
         n,
         ranks,
         rank_sums.stride(0),

@@ -1,59 +1,74 @@
-"""Reduces a head's logits to per-token partial sums: the epilogue for one tile, and the buffers of a whole pass."""
+"""The forward matmul's epilogue: reduces a tile of logits to per-token partial sums, and may keep it in 16 bits."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import ceil_div, runs
-from ..matmul.schedule import Tile
-from ..matmul.tiles import Tiles
+from ..matmul.stores import store_tile
+from ..matmul.tiling import Tile
 from ..numerics import ABSENT
-from ..operands import aligned
 from ..packing import Slots
-from ..statistics import PartialSums, rows_of
-from ..transform import Transform, to_logits, transform_of_rows
-from .band_mass import sum_bands
-from .merge import merge_tiles
-from .top_k import Candidates, Top, empty_candidates, empty_top, record_candidates, select_top
+from ..transform import Transform, to_logits
+from .top_k import Candidates, record_candidates
+
+EXPONENT_OFFSET = tl.constexpr(16.0)  # a trained model's greatest logit is positive, so this centres bf16's range
+_LEAST_KEPT_RATE = tl.constexpr(2.0**-6)
 
 
-class Wanted(NamedTuple):
-    """What to compute besides the maximum and the sum of exponentials."""
+class TileSums(NamedTuple):
+    """Each tile's `PartialSums`, as [tiles, slots]. A sum that is None is compiled out."""
 
-    entropy: bool = False
-    sum_p_squared: bool = False
-    mean_logit: bool = False
-    top_k: int = 0
-    band_rows: int | None = None  # asks for the masses of bands of this width
+    m: Tensor
+    s: Tensor
+    t: Tensor | None
+    q: Tensor | None
+    label_logit: Tensor  # [slots], since only one tile has it
+    logit_sum: Tensor | None
 
 
-class Reduced(NamedTuple):
-    sums: Tensor  # the stacked PartialSums, [fields, N]
-    band_mass: Tensor | None  # [bands, N]: each band's part of the sums' s
-    tops: list[Top]  # one for each part of the vocabulary, in order
+class KeptExponents(NamedTuple):
+    """The logits of a forward pass, kept so that their gradient needs no second matmul.
+
+    Relative to its tile's maximum, a logit that matters is near 0, where fp16 is precise. The logit itself in
+    16 bits would be off by several percent of its probability.
+    """
+
+    exponents: Tensor  # [slots, rows]: (x − m)·rate; fp32 for fp32 operands
+    m: Tensor  # [tiles, slots]: each tile's maximum
+    slots: Slots
+
+
+class KeptExponentials(NamedTuple):
+    """The logits in a form that is already their gradient, but for a factor per token, if only log-probs have one."""
+
+    exponentials: Tensor  # [slots, rows] bf16: 2^(x·rate − EXPONENT_OFFSET), and 0 at the label
+    slots: Slots
 
 
 class Arguments(NamedTuple):
-    label: Any
-    rate: Any
+    label: Tensor  # these two as in `Slots`, from the matmul's first slot on
+    rate: Tensor
+    first_row: int  # the vocabulary row of the product's first column
     transform: Transform
-    sums: PartialSums  # a sum that is None is compiled out
-    stride: Any  # from one tile's sums and candidates to the next's
+    sums: TileSums
+    stride: int  # from one tile's sums and candidates to the next's
     candidates: Candidates
+    kept: Tensor | None = None  # where the epilogue itself stores what it keeps, if the matmul cannot
+    kept_stride: int | None = None
 
 
 class PerToken(NamedTuple):
-    rate: Any
-    label: Any
-    has_label: Any  # whether it lies in this tile
-    any_label: Any  # a scalar
+    rate: tl.tensor
+    label: tl.tensor
+    has_label: tl.tensor  # whether it lies in this tile
+    any_label: tl.tensor  # a scalar
 
 
 @triton.jit
 def load_tokens(args: Arguments, tile: Tile) -> PerToken:
-    label = tl.load(args.label + tile.rows)
+    label = tl.load(args.label + tile.rows) - args.first_row
     has_label = (label >= tile.first_column) & (label < tile.first_column + tile.columns.shape[0])
     return PerToken(tl.load(args.rate + tile.rows), label, has_label, tl.max(has_label.to(tl.int32), 0) > 0)
 
@@ -80,7 +95,7 @@ def reduce_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) 
     """Stores the tile's partial sums. Returns m, x − m and u, in which the label counts as absent."""
     rows, columns, first = tile.rows, tile.columns, tile.first_column
     rate, label, has_label, any_label = per_token
-    at = first // x.shape[1] * args.stride + rows
+    at = (args.first_row + first) // x.shape[1] * args.stride + rows
     x = to_logits(x, columns[None, :], columns[None, :] < tile.n, args.transform)
     logit_sum = tl.sum(x, 1)  # x is 0 past the vocabulary's edge
     # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
@@ -111,66 +126,34 @@ def reduce_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) 
     return m, below, u
 
 
-def bytes_per_slot(wanted: Wanted, tile_count: int) -> int:
-    """Of a `Reduction` that stores no logits."""
-    return 4 * tile_count * (2 + wanted.entropy + wanted.sum_p_squared + wanted.mean_logit + 2 * wanted.top_k)
+@triton.jit
+def sum_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
+    """Keeps nothing. Returns x − m, for the comparison with a teacher."""
+    _, below, _ = reduce_tile(args, per_token, x, tile)
+    return below
 
 
-class Reduction:
-    """The buffers of one head's pass, which goes through the slots in chunks of `size`.
+@triton.jit
+def kept_rate(rate: tl.tensor) -> tl.tensor:
+    """With a softcap, whose slope needs the logit back. At a huge temperature fp16 would flush the exponent to 0."""
+    return tl.maximum(rate, _LEAST_KEPT_RATE)
 
-    With `logits` the epilogue also stores them there, and the vocabulary goes through in parts of that width.
-    """
 
-    def __init__(
-        self,
-        token_count: int,
-        vocab_rows: int,
-        slots: Slots,
-        transform: Transform,
-        tiles: Tiles,
-        wanted: Wanted,
-        size: int,
-        logits: Tensor | None = None,
-    ) -> None:
-        self._slots, self._transform, self._tile_width, self._band_rows = slots, transform, tiles.n, wanted.band_rows
-        new, shape = slots.rate.new_empty, (ceil_div(vocab_rows, tiles.n), size)
-        self.tile_sums = PartialSums(
-            m=new(shape),
-            s=new(shape),
-            t=new(shape) if wanted.entropy else None,
-            q=new(shape) if wanted.sum_p_squared else None,
-            label_logit=new(size),
-            logit_sum=new(shape) if wanted.mean_logit else None,
-        )
-        width = vocab_rows if logits is None else logits.shape[1]
-        self.parts = runs(vocab_rows, width)
-        self._candidates = empty_candidates(slots.rate, (ceil_div(width, tiles.n), size), wanted.top_k, logits)
-        self.result = Reduced(
-            sums=new(len(PartialSums._fields), token_count),
-            band_mass=None if wanted.band_rows is None else new(ceil_div(vocab_rows, wanted.band_rows), token_count),
-            tops=[empty_top(slots.rate, token_count, wanted.top_k) for _ in self.parts if wanted.top_k],
-        )
+@triton.jit
+def _keep(args: Arguments, tile: Tile, x: tl.tensor) -> tl.tensor:
+    if args.kept is not None:
+        store_tile(args.kept, args.kept_stride, tile, x)
+    return x
 
-    def arguments(self, chunk: slice, part: int = 0) -> Arguments:
-        """Those with which a matmul over this chunk and part fills their share of the sums."""
-        label, rate, transform, sums = self._slots.label, self._slots.rate, self._transform, self.tile_sums
-        if chunk.start:
-            label, rate = label[chunk], rate[chunk]
-        if part:
-            rows = self.parts[part]
-            first_tile = rows.start // self._tile_width
-            sums = PartialSums(*(x if x is None or x.dim() == 1 else x[first_tile:] for x in sums))
-            label, transform = label - rows.start, transform_of_rows(transform, rows)
-        return Arguments(label, rate, transform, sums, sums.m.shape[1], self._candidates)
 
-    def finish(self, chunk: slice, part: int = 0) -> None:
-        """Call it after that matmul. A chunk's last part completes its tokens in `result`."""
-        (sums, band_mass, tops), slots, rows = self.result, self._slots, self.parts[part]
-        if tops:
-            select_top(self._candidates, slots, chunk, rows, self._tile_width, tops[part])
-        if part == len(self.parts) - 1:
-            merge_tiles(self.tile_sums, slots, chunk, rows.stop, sums)
-            if self._band_rows is not None and band_mass is not None:
-                maximum = aligned(sums[rows_of(PartialSums).m])
-                sum_bands(self.tile_sums, maximum, slots, chunk, self._band_rows // self._tile_width, band_mass)
+@triton.jit
+def keep_exponents(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
+    _, below, _ = reduce_tile(args, per_token, x, tile)
+    rate = per_token.rate if args.transform.softcap is None else kept_rate(per_token.rate)
+    return _keep(args, tile, below * rate[:, None])
+
+
+@triton.jit
+def keep_exponentials(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
+    m, _, u = reduce_tile(args, per_token, x, tile)
+    return _keep(args, tile, u * tl.exp2(m * per_token.rate - EXPONENT_OFFSET)[:, None])

@@ -1,15 +1,16 @@
-"""Sums a KL over a rank's vocabulary rows, from what `pair_scan` left for each tile."""
+"""Sums a KL over a rank's vocabulary rows, from what the epilogue of `pair` left for each tile."""
 
 import triton
 import triton.language as tl
 
 from ..divergence import REVERSE_KL, compare, kind_of, kl_terms, normalizers_of
-from ..launcher import launch
+from ..launcher import Launcher
 from ..numerics import ABSENT
 from ..operands import aligned
 from ..packing import Slots
-from ..statistics import KLs, Normalizers, PartialSums
-from .pair_scan import ComparedTiles
+from ..statistics import KLs, Normalizers
+from .pair import ComparedTiles
+from .reduction import TileSums
 
 _BLOCK_SLOTS = 16
 
@@ -39,8 +40,8 @@ def _kl_of_tile(
 
 @triton.jit(do_not_specialize=["vocab_rows", "tile_count"])
 def _tile_kls(
-    student: PartialSums,
-    teacher: PartialSums,
+    student: TileSums,
+    teacher: TileSums,
     terms: tl.tensor,
     slots: Slots,
     by_token: Normalizers,
@@ -80,7 +81,7 @@ def _tile_kls(
         tl.store(out + token, tl.sum(total, 0, keep_dims=True) + of_label, mask=slot < count)
 
 
-def tile_kls(tiles: ComparedTiles, normalizers: Normalizers, vocab_rows: int, beta: float) -> KLs:
+def tile_kls(launch: Launcher, tiles: ComparedTiles, normalizers: Normalizers, vocab_rows: int, beta: float) -> KLs:
     """`normalizers` and the result are by token."""
     out = KLs(*(tiles.terms.new_zeros(normalizers.student_maximum.shape) for _ in KLs._fields))
     (tile_count, stride), kind = tiles.student.m.shape, kind_of(beta)

@@ -1,15 +1,16 @@
 """The exact K best logits of each token, by a K-way merge of its tiles."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launcher import launch
-from ..matmul.schedule import Tile
+from ..constants import ceil_div
+from ..launcher import Launcher
 from ..matmul.stores import store_tile
+from ..matmul.tiling import Tile
 from ..packing import Slots
 
 _NO_COLUMN = tl.constexpr(2**31 - 1)
@@ -21,12 +22,12 @@ class Top(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """What the forward pass leaves for the merge, over one part of the vocabulary. None is compiled out."""
+    """What the forward pass leaves for the merge. None is compiled out."""
 
-    best: Any  # [tiles, slots]: each tile's greatest logit
-    best_column: Any  # [tiles, slots]: where that is; enough for K = 1
-    logits: Any  # [slots, tiles × tile width] fp32, for K > 1; a mixture keeps them even without top-k
-    stride: Any  # of logits
+    best: Tensor | None = None  # [tiles, slots]: each tile's greatest logit
+    best_column: Tensor | None = None  # [tiles, slots]: where in the tile that is; enough for K = 1
+    logits: Tensor | None = None  # fp32, of one part of the vocabulary: for K > 1, or for a divergence
+    stride: int | None = None  # of logits
 
 
 def empty_top(like: Tensor, n: int, k: int) -> Top:
@@ -48,7 +49,7 @@ def record_candidates(candidates: Candidates, x: tl.tensor, tile: Tile, at: tl.t
     if candidates.best is not None:
         best = tl.max(x, 1)
     if candidates.best_column is not None:
-        columns = tl.where(x == best[:, None], tile.columns[None, :], _NO_COLUMN)
+        columns = tl.where(x == best[:, None], (tile.columns - tile.first_column)[None, :], _NO_COLUMN)
         tl.store(candidates.best_column + at, tl.min(columns, 1))
     if candidates.logits is not None:
         store_tile(candidates.logits, candidates.stride, tile, x)
@@ -57,7 +58,7 @@ def record_candidates(candidates: Candidates, x: tl.tensor, tile: Tile, at: tl.t
 
 
 @triton.jit(do_not_specialize=["first_slot", "k", "first_row", "vocab_rows"])
-def _select(
+def _select_top(
     candidates: Candidates,
     slots: Slots,
     top: Top,
@@ -73,14 +74,19 @@ def _select(
     if first_slot + slot < tl.load(slots.live_count):
         out = tl.load(slots.token + first_slot + slot).to(tl.int64) * k
         tiles, last_tile = tl.arange(0, TILES), (vocab_rows - 1) // WIDTH
+        first_tile = first_row // WIDTH * stride
         # Each tile's best logit that has not been taken yet.
-        heads = tl.load(candidates.best + tiles * stride + slot, mask=tiles <= last_tile, other=float("-inf"))
+        heads = tl.load(
+            candidates.best + first_tile + tiles * stride + slot, mask=tiles <= last_tile, other=float("-inf")
+        )
         previous, column = tl.full([], float("inf"), tl.float32), tl.full([], -1, tl.int32)
         for place in range(k):
             best = tl.max(heads, 0)
             tile = tl.min(tl.where(heads == best, tiles, last_tile), 0)
             if candidates.logits is None:
-                column = tl.load(candidates.best_column + tile * stride + slot)
+                column = tile * WIDTH + tl.minimum(
+                    tl.load(candidates.best_column + first_tile + tile * stride + slot), WIDTH
+                )
             else:
                 here = tile * WIDTH + tl.arange(0, WIDTH)
                 x = tl.load(candidates.logits + slot.to(tl.int64) * candidates.stride + here)
@@ -95,12 +101,12 @@ def _select(
             tl.store(top.columns + out + place, first_row + tl.minimum(column, vocab_rows - 1))  # NaN equals no column
 
 
-def select_top(candidates: Candidates, slots: Slots, chunk: slice, rows: slice, tile_width: int, top: Top) -> None:
+def select_top(launch: Launcher, candidates: Candidates, slots: Slots, chunk: slice, rows: slice, top: Top) -> None:
     """Fills `top` for the tokens in a `chunk` of the slots, from the candidates of these vocabulary `rows`."""
-    tile_count, stride = candidates.best.shape
-    tiles = triton.next_power_of_2(tile_count)
+    assert candidates.best is not None
+    tiles = triton.next_power_of_2(ceil_div(rows.stop - rows.start, launch.tiles.n))
     launch(
-        _select,
+        _select_top,
         (chunk.stop - chunk.start,),
         candidates,
         slots,
@@ -109,8 +115,8 @@ def select_top(candidates: Candidates, slots: Slots, chunk: slice, rows: slice, 
         top.logits.shape[1],
         rows.start,
         rows.stop - rows.start,
-        stride,
+        candidates.best.shape[1],
         TILES=tiles,
-        WIDTH=tile_width,
+        WIDTH=launch.tiles.n,
         num_warps=1 if tiles <= 1024 else 4,
     )

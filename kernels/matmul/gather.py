@@ -1,35 +1,17 @@
 """An operand whose rows are the hidden states of listed tokens. The matmul gathers them as it loads."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..constants import round_up
-
 
 class Gathered(NamedTuple):
-    hidden: Any  # [N, columns]
-    token: Any  # [bands, slots] int32: the token in each row of the operand, or -1 for a row of zeros
-    columns: Any
-    stride: Any
-
-
-def padding_to_gather(h: int) -> int:
-    """Threads copy 16 bytes or nothing, so a ragged H is padded with zeros to a size whose factors Triton knows."""
-    return round_up(h, 16) - h
-
-
-def gatherable(hidden: Tensor) -> Tensor:
-    padding = padding_to_gather(hidden.shape[1])
-    return torch.nn.functional.pad(hidden, (0, padding)) if padding else hidden
-
-
-def gathered(hidden: Tensor, token: Tensor) -> Gathered:
-    """`hidden` comes from `gatherable`."""
-    return Gathered(hidden, token, hidden.shape[1], hidden.stride(0))
+    matrix: Tensor  # [N, columns]
+    token: Tensor  # int32: the token in each row of the operand, or -1 for a row of zeros
+    columns: int  # a multiple of 16, since a thread copies 16 bytes or nothing
+    stride: int
 
 
 @triton.jit
@@ -40,5 +22,5 @@ def tokens_of(x: Gathered, rows: tl.tensor) -> tl.tensor:
 @triton.jit
 def pointers_of(x: Gathered, tokens: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """A block's pointers, and which of them lie inside the operand."""
-    pointers = x.hidden + tokens.to(tl.int64)[:, None] * x.stride + columns[None, :]
+    pointers = x.matrix + tokens.to(tl.int64)[:, None] * x.stride + columns[None, :]
     return pointers, (tokens >= 0)[:, None] & (columns < x.columns)[None, :]

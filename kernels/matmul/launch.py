@@ -1,21 +1,21 @@
 """The one launcher of the tile matmul. Every large product is this matmul, with an epilogue of its own."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import NamedTuple
 
+import triton
 from torch import Tensor
 
+from ..cards import Tiles, group_for
 from ..constants import ceil_div
-from ..launcher import launch
-from ..packing import PackedHidden, Slots
+from ..launcher import Launcher
+from ..operands import Operand
 from . import portable
 from .gather import Gathered
-from .schedule import MAX_WAVES_TO_SPLIT, Form
-from .tiles import Tiles, group_for, target_of
-
-# What a launch computes of its product: the live slots, or the strips of a work list.
-Extent = Slots | Tensor
-Hidden = PackedHidden | Gathered
+from .segments import Scales, Segment, SegmentType, segment_type
+from .tiling import Form
 
 
 class Epilogue(NamedTuple):
@@ -24,101 +24,128 @@ class Epilogue(NamedTuple):
     They run under Gluon too, where a new tensor needs a layout. So they only derive tensors from those they are given.
     """
 
-    before: Any  # (args, Tile) -> per_row: loads whose latency the product hides
-    after: Any  # (args, per_row, product, Tile) -> the tile to store in `out`
+    before: triton.JITFunction  # (args, Tile) -> per_row: loads whose latency the mainloop hides
+    after: triton.JITFunction  # (args, per_row, product, Tile) -> the tile to store in `out`
     args: tuple
     # With a teacher, `after` first gets `args.teacher` and its product, then `args.student` and the student's.
     # Then `combine` gets the two results piece by piece, along with a state that it hands on to the next piece.
-    prepare: Any = None  # (args, the first piece's Tile) -> state
-    combine: Any = None  # (args, state, the student's piece, the teacher's, their Tile) -> the piece of `out`, state
+    prepare: triton.JITFunction = None  # (args, the first piece's Tile) -> state
+    combine: triton.JITFunction = None  # (args, state, student's piece, teacher's, Tile) -> the piece of `out`, state
 
 
 class _Variant(NamedTuple):
-    module: Any  # `portable` or `hopper`
-    blocks: list[list[int]]  # what one load or store moves of each of the kernel's matrices, in their order
-    constants: dict[str, Any]
+    kernel: triton.JITFunction
+    describe: Callable[[Tensor, list[int]], object]
+    blocks: list[tuple[list[int], list[int]]]  # for each segment, what one load moves of a and of b
+    out_block: list[int]
+    constants: dict[str, object]
 
 
 @functools.cache
 def _variant(
-    form: Form, tiles: Tiles, group: int, listed: bool, gathers: bool, has_out: bool, has_teacher: bool
+    form: Form, tiles: Tiles, group: int, listed: bool, gathers: bool, has_out: bool, *types: SegmentType | None
 ) -> _Variant:
-    tiles = tiles._replace(group=group)
-    module: Any = portable
+    first, second, teacher = types
+    assert first is not None
+    tiles = tiles._replace(group=group, k=first.k)
+    module: ModuleType = portable
     m, options = tiles.m, {"num_stages": tiles.stages}
     if tiles.warp_specialized:
-        from . import hopper
+        from .hopper import kernel as module
 
-        module, tiles = hopper, hopper.adapt(tiles, has_out, has_teacher)
-        m, options = hopper.team_rows(tiles.warps), {"maxnreg": hopper.REGISTERS}
-    a = [tiles.k, m] if form.a_transposed else [m, tiles.k]
-    b = [tiles.n, tiles.k] if form.b_transposed else [tiles.k, tiles.n]
-    blocks = [a, b, b if form.tokens_along_k else a, a, b, [m, tiles.n]]
+        tiles = module.adapt(tiles, has_out, teacher is not None)
+        m, options = module.consumer_rows(tiles.warps), {"maxnreg": module.REGISTERS}
+    ks = [0 if x is None else x.k for x in types]
+    blocks = [
+        ([k, m] if form.a_transposed else [m, k], [tiles.n, k] if form.b_transposed else [k, tiles.n]) for k in ks
+    ]
     form = form._replace(listed=listed, gathers=gathers)
-    return _Variant(module, blocks, {"FORM": form, "TILES": tiles, "num_warps": tiles.warps, **options})
+    constants = {"FIRST": first, "SECOND": second, "TEACHER": teacher, "FORM": form, "TILES": tiles}
+    describe = module.descriptor if tiles.tma else portable.pointers
+    return _Variant(
+        module.tile_matmul, describe, blocks, [m, tiles.n], constants | options | {"num_warps": tiles.warps}
+    )
 
 
-def would_split(product: Tensor, tiles: Tiles) -> bool:
-    """Whether a product of this shape has so few tiles that it may gain from a form that `adds`."""
-    m, n = product.shape
-    return ceil_div(m, tiles.m) * ceil_div(n, tiles.n) < MAX_WAVES_TO_SPLIT * target_of(product.device).processors
+def _type_of(segment: Segment | None, tiles: Tiles) -> SegmentType | None:
+    if segment is None:
+        return None
+    a, b, precision = segment
+    return segment_type(b.matrix.dtype, a.parts, b.parts, precision, tiles.k)
 
 
-def _shape(x: Tensor | Gathered) -> tuple[int, ...]:
-    return (x.token.shape[1], x.columns) if isinstance(x, Gathered) else x.shape
+def _rows(x: Operand) -> int:
+    return x.matrix.shape[0] if x.token is None else x.token.shape[1]
 
 
 def matmul(
+    launch: Launcher,
     form: Form,
-    a: Tensor | Hidden,
-    b: Tensor | Hidden,
-    extent: Extent,
+    segments: Sequence[Segment],
+    extent: Tensor,
     epilogue: Epilogue,
-    tiles: Tiles,
     out: Tensor | None = None,
-    share_device: bool = False,
-    teacher: tuple[Hidden, Tensor] | None = None,
+    teacher: Segment | None = None,
+    row_map: Tensor | None = None,
+    share_sms: bool = False,
 ) -> None:
-    """Runs `epilogue` on each tile of a @ b that lies in `extent`.
+    """Runs `epilogue` on the tiles of the sum of a @ b over one or two `segments`.
 
-    With `share_device` each tile is a block of its own, which takes whatever processor a collective leaves free.
-    `teacher` is a second a and b, of the same dtype, whose product the epilogue combines with that of the first.
+    Args:
+        extent: Which tiles: the count of live slots, or a work list, which is a matrix.
+        out: A 16-bit matrix, to which the matmul stores the epilogue's tiles in the background.
+        teacher: A second product, which the epilogue combines with the first.
+        row_map: With a work list, the row that the epilogue sees for each row of a.
+        share_sms: Makes each tile a CTA of its own, which takes whatever SM a collective leaves free.
     """
-    unpacked, first_slot, token_count = None, 0, 0
-    if isinstance(a, PackedHidden):
-        a, unpacked, first_slot, token_count = a
-    if isinstance(b, PackedHidden):
-        b, unpacked, first_slot, token_count = b
-    gathered = a if isinstance(a, Gathered) else b if isinstance(b, Gathered) else None
-    if gathered is not None and tiles.warp_specialized and teacher is None:
-        unpacked, token_count = gathered.hidden, gathered.hidden.shape[0]  # TMA is faster, where nothing is left out
-    teacher_a, teacher_b = teacher or (None, None)
-    matrices = a, b, unpacked, teacher_a.packed if isinstance(teacher_a, PackedHidden) else teacher_a, teacher_b, out
-    counters = extent.live_count if isinstance(extent, Slots) else extent
+    tiles, first, second = launch.tiles, segments[0], segments[1] if len(segments) > 1 else None
+    a, b, _ = first
+    m, k = (a.columns, _rows(a)) if form.a_transposed else (_rows(a), a.columns)
+    n = _rows(b) if form.b_transposed else b.columns
+    ctas = ceil_div(m, tiles.m) * ceil_div(n, tiles.n)
+    if form.split_k:
+        ctas = max(ctas, launch.sms)  # the splits of K are tiles too
+    if tiles.persistent and not share_sms:
+        ctas = min(ctas, launch.sms)
 
-    m, k = reversed(_shape(a)) if form.a_transposed else _shape(a)
-    n = _shape(b)[0 if form.b_transposed else 1]
-    blocks, processors = ceil_div(m, tiles.m) * ceil_div(n, tiles.n), target_of(counters.device).processors
-    if form.adds:
-        blocks = max(blocks, processors)  # the parts of K are tiles too
-    if tiles.persistent and not share_device:
-        blocks = min(blocks, processors)
+    tokens = b if form.tokens_along_k else a
+    gathers, unpacked, token_count = tokens.token is not None, tokens.unpacked, tokens.token_count
+    if gathers and tiles.warp_specialized and teacher is None and row_map is None:
+        unpacked, token_count = tokens.matrix, tokens.matrix.shape[0]  # TMA is faster, where nothing is left out
+    scales = None
+    if a.scale is not None and a.shift is not None and b.scale is not None:
+        scales = Scales(a.scale, a.shift, b.scale, a.token)
+    teacher_k = 0 if teacher is None else teacher.a.columns
+    group = group_for(tiles, n if form.gradient else k + teacher_k, form.gradient, scales is not None)
+    types = _type_of(first, tiles), _type_of(second, tiles), _type_of(teacher, tiles)
+    kernel, describe, blocks, out_block, constants = _variant(
+        form, tiles, group, extent.dim() == 2, gathers, out is not None, *types
+    )
 
-    features = counters is extent, gathered is not None, out is not None, teacher is not None
-    teacher_k = 0 if teacher_b is None else teacher_b.shape[1]
-    group = group_for(tiles, n if form.gradient else k + teacher_k, form.gradient)
-    module, shapes, constants = _variant(form, tiles, group, *features)
+    matrices: list[object] = []
+    for segment, shapes in zip((first, second, teacher), blocks, strict=True):
+        if segment is None:
+            matrices += None, None
+            continue
+        for operand, block in zip(segment, shapes, strict=False):
+            x, token = operand.matrix, operand.token  # type: ignore[attr-defined]
+            matrices.append(describe(x, block) if token is None else Gathered(x, token, x.shape[1], x.stride(0)))
     launch(
-        module.tile_matmul,
-        (blocks,),
-        *[module.describe(x, y, tiles) if isinstance(x, Tensor) else x for x, y in zip(matrices, shapes, strict=True)],
-        counters,
-        first_slot,
+        kernel,
+        (ctas,),
+        *matrices,
+        None if unpacked is None else describe(unpacked, blocks[0][form.tokens_along_k]),
+        None if out is None else describe(out, out_block),
+        scales,
+        row_map,
+        extent,
+        tokens.first_slot,
         token_count,
         m,
         n,
         k,
-        teacher_k,
+        0 if second is None else ceil_div(second.a.columns, tiles.k),
+        ceil_div(teacher_k, tiles.k),
         epilogue.args,
         BEFORE=epilogue.before,
         AFTER=epilogue.after,

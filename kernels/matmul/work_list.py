@@ -5,7 +5,7 @@ the place of its operands and its own range of K. So one launch can serve many p
 host never has to know those sizes. A header may also ask for the whole product, as the count of live slots does.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..constants import SLOT_MULTIPLE, round_up
-from .turns import clear_counters
+from .tile_scheduler import clear_counters
 
 STRIP_ROWS = tl.constexpr(SLOT_MULTIPLE)  # every tile's height divides it
 _ENTRY_WORDS = 8
@@ -32,13 +32,13 @@ class Strip(NamedTuple):
     may not add to the same element.
     """
 
-    row: Any
-    column: Any
-    a_row: Any
-    a_k: Any
-    b_k: Any
-    k: Any
-    after: Any
+    row: tl.tensor
+    column: tl.tensor
+    a_row: tl.tensor
+    a_k: tl.tensor
+    b_k: tl.tensor
+    k: tl.tensor
+    after: tl.tensor
 
 
 _ROW, _COLUMN, _A_ROW, _A_K, _B_K, _K, _AFTER = map(tl.constexpr, range(len(Strip._fields)))
@@ -50,12 +50,23 @@ def empty_work_lists(like: Tensor, count: int, capacity: int) -> Tensor:
     return like.new_empty(count, entries, _ENTRY_WORDS, dtype=torch.int32)
 
 
+def zeroed_work_list(like: Tensor, capacity: int) -> Tensor:
+    return like.new_zeros((1 + capacity, _ENTRY_WORDS), dtype=torch.int32)
+
+
 @triton.jit
 def write_header(work_list: tl.tensor, count: tl.tensor, width: tl.tensor) -> None:
     """The list has `count` strips, each of `width` columns."""
     tl.store(work_list + _COUNT, count)
     tl.store(work_list + _WIDTH, width)
     clear_counters(work_list)
+
+
+@triton.jit
+def reserve_strips(work_list: tl.tensor, count: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """In place of `write_header`, for a list that began as zeros: makes room, and returns the first strip's index."""
+    tl.store(work_list + _WIDTH, width)
+    return tl.atomic_add(work_list + _COUNT, count, sem="relaxed")
 
 
 @triton.jit

@@ -17,7 +17,7 @@ TINY = (
 
 def test_the_study_trains_every_arm_and_resumes(tmp_path, monkeypatch, capsys):
     if not torch.cuda.is_available():  # Triton's interpreter would take minutes
-        monkeypatch.setattr("logitless.ops.backends.choice._obstacle", lambda device: "as for a user without a GPU")
+        monkeypatch.setattr("logitless.ops.plan.obstacle", lambda device: "as for a user without a GPU")
 
     def study(*arguments):
         monkeypatch.setattr(sys, "argv", [SCRIPT.name, str(tmp_path), *TINY.split(), *arguments])

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from logitless import Teacher
-from logitless.kernels.matmul.tiles import Tiles
+from logitless.kernels.cards import Card, Tiles
 from tests.support.cases import check, make, rand, rand_ids, weighted_loss
+from tests.support.limits import on_card
 from tests.support.skipping import assert_bounded, from_logit_rows, peaked_logits
 
 
@@ -19,12 +20,12 @@ def test_sparse_gradient_of_a_wide_head():
 
 
 @pytest.mark.parametrize("with_teacher", [False, True])
-def test_work_lists_under_tiles_that_are_smaller_than_a_strip(monkeypatch, with_teacher):
-    """As a GPU has them for fp32. Over 64 tokens keep each band, so a strip needs both of its rows of tiles."""
-    small = Tiles(64, 128, 32, warps=8, stages=2)
-    monkeypatch.setattr("logitless.ops.backends.fused.head.tiles_for", lambda *_: small)
+def test_work_lists_under_tiles_that_are_smaller_than_a_strip(with_teacher):
+    """Over 64 tokens keep each band, so a strip needs both of its rows of tiles."""
     logits, labels = peaked_logits(220, 700)
     logits[:, 256:] -= 20
     logits[::3, 256:] = -1
     teacher = Teacher(*from_logit_rows(logits + 2 * rand(220, 700))) if with_teacher else None
-    assert assert_bounded(logits, labels % 256, weighted_loss, 0.01, "fused", teacher=teacher).float().mean() > 0.4
+    with on_card(Card(2, Tiles(64, 128, 64, warps=8, stages=2), fast_int8=False)):
+        skipped = assert_bounded(logits, labels % 256, weighted_loss, 0.01, "fused", teacher=teacher)
+    assert skipped.float().mean() > 0.4

@@ -21,6 +21,7 @@ CARDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_kernels_compile_and_fit(card):
     limit, instructions = CARDS[card]
@@ -32,8 +33,8 @@ def test_kernels_compile_and_fit(card):
     assert "Warning" not in result.stderr
     kernels = json.loads(result.stdout)
     assert [kernel for kernel in kernels if kernel["shared"] > limit * 1024] == []
+    assert [kernel for kernel in kernels if kernel["tensor_memory"] > 512] == []  # Blackwell's columns
     assert [kernel for kernel in kernels if kernel["unjoined_atomics"]] == []  # such a kernel hangs
     if "hopper" in card and triton.__version__.startswith("3.6."):  # the release that the kernel is tuned on
         assert [kernel for kernel in kernels if kernel["may_diverge"]] == []  # such a kernel is slower
-    forward, dz, d_hidden, d_weight, *_ = (kernel for kernel in kernels if kernel["name"] == "tile_matmul")
-    assert all(instructions <= set(kernel["uses"]) for kernel in (forward, dz, d_hidden, d_weight))
+    assert all(instructions <= set(kernel["uses"]) for kernel in kernels if kernel["name"] == "tile_matmul")

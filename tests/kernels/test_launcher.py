@@ -1,10 +1,8 @@
-"""The launcher's shortcuts must not change which kernel runs, or what it computes."""
+"""The launcher's shortcuts must not change what runs. tests/support/launches.py checks their rule at every launch."""
 
-import itertools
 import os
 import subprocess
 import sys
-from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -12,51 +10,45 @@ import torch
 pytest.importorskip("triton")
 
 import triton
-from triton._C import libtriton
-from triton.backends.nvidia.compiler import CUDABackend
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from logitless.kernels import launcher
-from logitless.kernels.matmul.tiles import IS_TESTED_RELEASE
-
-
-class Pair(NamedTuple):
-    first: Any
-    second: Any
-
-
-def key_of(argument):
-    key = []
-    launcher.add_to_key(key, (argument,))
-    return key
-
-
-@pytest.mark.skipif(not IS_TESTED_RELEASE, reason="every launch goes through Triton on this release")
-def test_equal_keys_mean_the_same_kernel():
-    x = torch.zeros(64, 64)
-    numbers = [None, 0, 1, 2, 16, 17, -1, -16, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, 0.0, 1.0, 2.5]
-    tensors = [x, x[0, 1:], x[0, 4:], x.half(), x.bfloat16(), x.int(), x.bool(), torch.nn.Parameter(x)]
-    descriptors = [TensorDescriptor.from_tensor(y, block) for y in (x, x.half()) for block in ([16, 32], [32, 16])]
-    numbers += [triton.language.constexpr(x) for x in (0, 1, 2)]
-    pairs = [Pair(*pair) for pair in itertools.product([None, 1, 16, x, Pair(None, 1), Pair(x, 2.0)], repeat=2)]
-    arguments = numbers + tensors + descriptors + pairs
-    equal = [(a, b) for a, b in itertools.combinations(arguments, 2) if key_of(a) == key_of(b)]
-    assert len(equal) > 10
-    for pair in equal:
-        a, b = (libtriton.native_specialize_impl(CUDABackend, argument, False, True, True) for argument in pair)
-        assert a == b, pair
+from logitless import linear_logprobs
+from logitless.kernels import cards
+from logitless.kernels.launcher import Launcher
+from tests.support.cases import assert_same_bits, make, run
+from tests.support.launches import launched
 
 
 @pytest.mark.gpu
 def test_a_profilers_hook_sees_every_launch(monkeypatch):
-    from logitless.kernels.packing import assign_slots
-
-    arguments = torch.zeros(4, dtype=torch.long, device="cuda"), torch.ones(4, device="cuda"), -100, 0, 8
-    assign_slots(*arguments)
-    seen = []
+    head, seen = make(dtype=torch.bfloat16), []
+    run(linear_logprobs, *head)
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", seen.append)
-    assign_slots(*arguments)
-    assert len(seen) == 1
+    with launched() as names:
+        run(linear_logprobs, *head)
+    assert len(seen) == len(names) > 0
+
+
+@pytest.mark.parametrize("after", [0, 2, 6, 9])
+def test_the_call_after_an_interrupt_works(monkeypatch, after):
+    """Each case has a plan of its own, which is interrupted in its first run."""
+    head, launch, count = make(v=40 + after, dtype=torch.bfloat16), Launcher.__call__, iter(range(after))
+
+    def interrupted(self, kernel, grid, *args, **constants):
+        if hasattr(self, "signatures") and next(count, None) is None:
+            raise KeyboardInterrupt
+        launch(self, kernel, grid, *args, **constants)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Launcher, "__call__", interrupted)
+        run(linear_logprobs, *head, backend="fused")
+    assert_same_bits(*(run(linear_logprobs, *head, backend="fused") for _ in range(2)))
+
+
+@pytest.mark.parametrize(("module", "distribution"), [("3.6.0", "3.6.0+git1a2b3c4d"), ("3.8.0", "3.8.0")])
+def test_an_untested_triton_gets_the_portable_kernel(monkeypatch, module, distribution):
+    monkeypatch.setattr(triton, "__version__", module)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: distribution)
+    assert not cards.card_for(90, 132).tiles.warp_specialized
 
 
 FIRST_STEP = """

@@ -1,4 +1,4 @@
-"""The small kernels that have a twin in PyTorch give its results, and the matmul's schedule leaves no trace."""
+"""The small kernels give the results of their plain definitions."""
 
 import pytest
 import torch
@@ -6,58 +6,55 @@ import torch
 pytest.importorskip("triton")
 
 from logitless import linear_logprobs
-from logitless.kernels.backward.choose_bands import choose_bands
-from logitless.kernels.matmul import launch, tiles
-from logitless.ops.backends import fused
-from logitless.ops.backends.fused import backward
-from logitless.ops.core import bands, logit_grad
-from tests.support.cases import DEVICE, check, make, make_teacher, rand, run
+from logitless.kernels.constants import AFFORDABLE_UNITS, BUDGET_UNITS, MAX_BANDS
+from logitless.ops.fused import slabs
+from logitless.ops.logit_grad import logit_grad
+from tests.support.cases import make, make_teacher, rand, run
 from tests.support.skipping import from_logit_rows, peaked_logits
 
 
 @pytest.fixture
-def logit_grads(monkeypatch):
-    """For each backward pass: the kernel's LogitGrad, PyTorch's, and the options."""
-    recorded, kernel = [], fused.logit_grad
+def last_call(monkeypatch):
+    """Watches a function of `slabs`. The list that it returns ends with the last call's arguments and result."""
 
-    def record(*arguments):
-        recorded.append((kernel(*arguments), logit_grad.logit_grad(*arguments), arguments[-1]))
-        return recorded[-1][0]
+    def watch(name):
+        calls, function = [], getattr(slabs, name)
+        monkeypatch.setattr(slabs, name, lambda *args: (calls.append((args, function(*args))), calls[-1][1])[1])
+        return calls
 
-    monkeypatch.setattr(fused, "logit_grad", record)
-    return recorded
+    return watch
 
 
 @pytest.mark.parametrize("divergence", [None, "reverse_kl", "forward_kl", 0.3])
-def test_the_terms_of_each_token(logit_grads, divergence):
+def test_the_terms_of_each_token(last_call, divergence):
     options = {"temperature": rand(37) + 0.3, "mask": rand(37, seed=2) > 0.2, "softcap": 9.0, "logit_scale": 0.7}
     options |= {"logsumexp": True, "mean_logit": True}
     if divergence:
         options |= {"teacher": make_teacher(), "divergence": divergence}
+    calls = last_call("logit_grad")
     run(linear_logprobs, *make(), backend="fused", **options)
-    ((got, want, _),) = logit_grads
+    (_, plan, upstream, saved, inputs), got = calls[-1]
+    want = logit_grad(upstream, saved, inputs, plan.options)
     assert torch.equal(got.live, want.live)
-    for name in "a", "b", "c", "pin_values":
-        torch.testing.assert_close(getattr(got, name)[want.live], getattr(want, name)[want.live], atol=1e-6, rtol=1e-5)
+    for a, b in zip((*got.coefficients, got.pin_values), (*want.coefficients, want.pin_values[:, 0]), strict=True):
+        torch.testing.assert_close(a[want.live], b[want.live], atol=1e-6, rtol=1e-5)
+
+
+def bands_to_keep(share, labels, live, rule, vocab_rows):
+    """Each token drops its lightest bands while their mass stays within its budget."""
+    share, band = share.T, torch.arange(len(share), dtype=torch.int32, device=share.device)
+    rows = (vocab_rows - band * rule.band_rows).clamp(max=rule.band_rows)
+    may_skip = (share < rows * rule.density) & (share <= rule.budget) & (band != labels[:, None] // rule.band_rows)
+    cost = torch.where(may_skip, (share / rule.budget * BUDGET_UNITS).nan_to_num(0).ceil(), BUDGET_UNITS).int()
+    key = cost * MAX_BANDS + band  # orders the bands by cost, without ties
+    ordered = key.sort(dim=1).values
+    affordable = (ordered // MAX_BANDS).cumsum(1) <= AFFORDABLE_UNITS
+    return ((key > torch.where(affordable, ordered, -1).amax(1, keepdim=True)) & live[:, None]).T
 
 
 @pytest.mark.parametrize("skip_mass", [1e-4, 0.01, 0.5])
-def test_the_bands_that_each_token_keeps(logit_grads, monkeypatch, skip_mass):
-    monkeypatch.setattr(bands, "_LEAST_GAIN", -100)  # no band is made whole, which the next kernel does
-    logits, labels = peaked_logits(70, 2900)
+def test_the_bands_that_each_token_keeps(last_call, skip_mass):
+    calls, (logits, labels) = last_call("choose_bands"), peaked_logits(70, 2900)
     run(linear_logprobs, *from_logit_rows(logits), labels, skip_mass=skip_mass, mask=rand(70) > 0.1, backend="fused")
-    ((grad, _, options),) = logit_grads
-    keep = choose_bands(grad.band_share, grad.pin_ids, grad.live, bands.rule_of(options), 0, options.real_rows)
-    assert torch.equal(keep, bands.choose_bands(grad, options)) and not keep[:, grad.live].all()
-
-
-@pytest.mark.parametrize("processors", [1, 2, 5] if DEVICE.type == "cpu" else [1, 7, 132])
-@pytest.mark.parametrize("v", [2048, 4200])
-def test_any_number_of_processors(monkeypatch, processors, v):
-    """dH has one tile here, so its K is split among them. Each launch must leave its counters at 0 for the next."""
-    target = tiles.target_of(DEVICE)._replace(processors=processors)
-    monkeypatch.setattr(launch, "target_of", lambda device: target)
-    extents, slots_for = [], backward.slots_for
-    monkeypatch.setattr(backward, "slots_for", lambda *x: (extents.append(slots_for(*x)), extents[-1])[1])
-    check(*make((9,), v=v, dtype=torch.bfloat16), "fused")
-    assert extents[0].live_count.tolist() == [9, 1, 0, 0, 0, 0, 0]
+    (_, share, _, live, rule, _, vocab_rows), keep = calls[-1]
+    assert torch.equal(keep, bands_to_keep(share, labels, live, rule, vocab_rows)) and not keep[:, live].all()

@@ -15,7 +15,7 @@ from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelpe
 
 from logitless import LogProbs
 from logitless.megatron import TokenLayout, forward_logprobs, forward_token_loss, patch
-from logitless.ops.backends import choice
+from logitless.ops import plan
 from tests.megatron import models
 from tests.support.ranks import rank_device, run_ranks
 
@@ -38,11 +38,11 @@ def _in_layout(layout, interpret, fn, args, kwargs):
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # Megatron compiles its helpers, slowly
         if torch.cuda.is_available():
-            assert choice.use_fused("auto", torch.device("cuda", 0))
+            assert plan.use_fused("auto", torch.device("cuda", 0))
         elif interpret:
             from tests.support import interpreter_setup  # noqa: F401
         else:
-            stack.enter_context(mock.patch.object(choice, "_obstacle", lambda device: "not asked for"))
+            stack.enter_context(mock.patch.object(plan, "obstacle", lambda device: "not asked for"))
         return fn(*args, **kwargs)
 
 

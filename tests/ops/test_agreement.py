@@ -26,6 +26,7 @@ DISAGREEMENTS = {
     "vocab_size": lambda rank: 500 + rank,
     "softcap": lambda rank: 30.0 + rank,
     "logit_scale": lambda rank: 1.0 + rank,
+    "tolerance": lambda rank: 0.01 * rank,
     "logit_dtype": lambda rank: [None, torch.bfloat16][rank],
     "teacher": lambda rank: Teacher(*make((3,), seed=rank)[:2]),
 }
@@ -38,6 +39,23 @@ def test_ranks_that_disagree_all_raise(backend):
     for name, value in DISAGREEMENTS.items():
         with pytest.raises(RuntimeError, match="the ranks disagree"):
             linear_logprobs(**call | {name: value(dist.get_rank())}, group=dist.group.WORLD, backend=backend)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device assertion ends the process")
+@on_ranks(2)
+def test_unrelated_states_are_seen_past_a_mask_and_a_large_channel():
+    hidden, weight, labels = make((64, 128), 16, 20)
+    hidden, rank = make((64, 128), 16, 20, seed=dist.get_rank())[0], dist.get_rank()
+    teacher = Teacher(*make((3,), 16, 20)[:2], rand(20) if rank else None)
+    for args, options in [
+        ((hidden, weight, labels), {"mask": torch.arange(128)[None] > 0}),
+        ((hidden, weight, labels), {"mask": torch.arange(128)[None] == 77}),
+        ((hidden.index_fill(2, ints(0), 1000), weight, labels), {}),
+        (make((3,), 16, 20), {"teacher": teacher}),
+        (make((3,), 16, 20), {"low_rank": (hidden[0, :3], weight)}),
+    ]:
+        with pytest.raises(RuntimeError, match="the ranks disagree"):
+            linear_logprobs(*args, group=dist.group.WORLD, backend="unfused", **options)
 
 
 @on_ranks(2)

@@ -9,9 +9,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from logitless import linear_logprobs, linear_token_loss
+from logitless.kernels.statistics import Upstream
 from logitless.ops.arguments import parse
-from logitless.ops.core.custom_ops import traced_forward
-from logitless.ops.core.types import SAVED_FOR_BACKWARD, Needs, Outputs
+from logitless.ops.custom_ops import traced_forward
 from logitless.ops.grad_sink import WeightAndGradSink
 from logitless.ops.logprobs import logprobs_with_sink
 from tests.support.cases import (
@@ -96,16 +96,14 @@ def test_inductor_with_autocast_and_a_frozen_weight():
 def test_opcheck(backend, options):
     hidden, weight, labels = make((3,))
     keywords = linear_logprobs.__kwdefaults__ | {"backend": backend} | options(3)
-    call = parse(hidden.requires_grad_(), WeightAndGradSink(weight.requires_grad_()), labels, **keywords)
-    arguments = (*call.inputs._replace(hidden=hidden), *call.options)
+    call = parse(hidden.requires_grad_(), WeightAndGradSink(weight.requires_grad_()), labels, keywords)
+    arguments = (None, *call.inputs, *call.options)
     results = torch.library.opcheck(torch.ops.logitless.score, arguments)
     with torch.no_grad():
-        saved = traced_forward(call.inputs, call.options).only(SAVED_FOR_BACKWARD)
-    upstream = Outputs(
-        log_probs=rand(3), entropy=rand(3), picked=saved.picked, divergence=rand(3) if call.options.beta else None
-    )
+        saved = traced_forward(call.inputs, call.options, None).saved()
+    upstream = Upstream(rand(3), rand(3), picked=saved.picked, divergence=rand(3) if call.options.beta else None)
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    backward = (*upstream, *saved, *Needs(hidden=True, weight=True, bias=False), *arguments)
+    backward = (*arguments, *upstream, *saved, *call.needs)
     results |= torch.library.opcheck(torch.ops.logitless.score_backward, backward)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -114,16 +112,16 @@ def one_pass(*args, **options):
     return linear_token_loss(*args, lambda out: out.log_probs - out.entropy, **options)
 
 
-def test_one_pass_loss_runs_eagerly_inside_compiled_code():
+def test_one_pass_loss_runs_eagerly_inside_compiled_code(backend):
     compiled = torch.compile(one_pass, backend="aot_eager")
-    assert_same_bits(run(compiled, *make(), backend="unfused"), run(one_pass, *make(), backend="unfused"))
+    assert_same_bits(run(compiled, *make(), backend=backend), run(one_pass, *make(), backend=backend))
 
 
 def test_compiled_autograd_keeps_the_check_for_changes_in_place():
     hidden, weight, labels = make()
 
     def step(hidden):
-        loss, _ = linear_token_loss(hidden, weight, labels, lambda out: out.log_probs.exp().mul_(2), backend="unfused")
+        loss, _ = linear_token_loss(hidden, weight, labels, lambda out: out.log_probs.exp().mul_(2), backend="fused")
         loss.backward()
 
     with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(RuntimeError, match="in place"):
@@ -137,7 +135,7 @@ def test_backward_inside_compiled_code_unpacks_each_saved_tensor_once(passes):
     def loss(hidden):
         args = hidden, *make()[1:]
         if passes == 1:
-            return linear_token_loss(*args, lambda out: out.log_probs, backend="unfused")[0]
+            return linear_token_loss(*args, lambda out: out.log_probs, backend="fused")[0]
         return linear_logprobs(*args, backend="unfused").log_probs.sum()
 
     hidden = make()[0].requires_grad_()

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 from logitless import linear_logprobs, linear_token_loss
-from logitless.ops.backends import choice
+from logitless.ops import plan
 from tests.support.cases import DEVICE, ints, make, rand
 
 
@@ -78,6 +78,16 @@ MISTAKES = [
     ("skip_mass", lambda: -0.01, ValueError, "at least 0"),
     ("skip_mass", lambda: float("nan"), ValueError, "got nan"),
     ("skip_mass", lambda: True, TypeError, "must be a number"),
+    ("tolerance", lambda: -0.01, ValueError, "at least 0 and less than 1, got -0.01"),
+    ("tolerance", lambda: 1, ValueError, "less than 1, got 1"),
+    ("tolerance", lambda: float("nan"), ValueError, "got nan"),
+    ("tolerance", lambda: "0.01", TypeError, "must be a number"),
+    ("memory_budget", lambda: -1, ValueError, "from 0 to .* bytes, got -1"),
+    ("memory_budget", lambda: "2GB", TypeError, "must be an int"),
+    ("low_rank", lambda: zeros(300, 4), TypeError, r"must be a pair \(u, b\)"),
+    ("low_rank", lambda: (zeros(4, 4), zeros(300, 4)), ValueError, r"u has shape \(4, 4\)"),
+    ("low_rank", lambda: (zeros(2, 2, 4), zeros(4, 300)), ValueError, r"must be \[V, r\] = \(300, 4\)"),
+    ("low_rank", lambda: (zeros(2, 2, 4), ids(300, 4)), TypeError, "b has dtype torch.int64"),
 ]
 
 
@@ -139,11 +149,11 @@ def test_import_needs_only_torch_and_works_without_triton():
 
 
 def test_auto_is_fused_wherever_it_can_run():
-    assert choice.use_fused("auto", make()[0].device)
+    assert plan.use_fused("auto", make()[0].device)
 
 
 def test_fallback_off_the_cpu_warns_once(recwarn):
-    assert not any(choice.use_fused("auto", torch.device("meta")) for _ in range(2))
+    assert not any(plan.use_fused("auto", torch.device("meta")) for _ in range(2))
     assert [str(w.message).count("the tensors are on meta") for w in recwarn] == [1]
 
 
@@ -178,6 +188,6 @@ def test_transforms_that_hide_the_tensors_are_named(backend):
 def test_a_token_loss_without_gradient_is_an_error(backend, loss_fn):
     hidden, weight, labels = make((3,))
     loss, _ = linear_token_loss(hidden.requires_grad_(), weight, labels, loss_fn, top_k=2, backend=backend)
-    with pytest.raises(RuntimeError, match="uses no differentiable field"):
+    with pytest.raises(RuntimeError, match="does not require grad"):
         loss.backward()
     assert hidden.grad is None

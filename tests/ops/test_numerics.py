@@ -165,11 +165,28 @@ def test_gradient_of_an_unscored_token_does_not_set_the_fp16_scale(device):
 def test_fp32_follows_the_matmul_precision(backend):
     args = make((200,), h=512)
     want = oracle(*args).log_probs
-    assert relative_error(linear_logprobs(*args, backend=backend).log_probs, want) < 1e-6
+    highest = relative_error(linear_logprobs(*args, backend=backend).log_probs, want)
+    assert highest < 1e-6
     torch.set_float32_matmul_precision("high")
     try:
         out, grads = run(linear_logprobs, *args, backend=backend)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert 1e-5 < relative_error(out.log_probs, want) < 2e-3
+    assert 2 * highest < relative_error(out.log_probs, want) < 2e-3
     assert_grads(grads, run(oracle, *args)[1], 5e-3)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("memory_budget", [None, 0])
+def test_a_greedy_token_does_not_spoil_the_other_tokens_fp16_gradients(backend, passes, memory_budget):
+    """Its gradient is 1e8 times theirs, but only at its label and its best row. Autocast keeps that finite."""
+    hidden, weight, labels = (x.half().float() if x.is_floating_point() else x for x in make((8,), v=2000))
+    options = {"temperature": (torch.arange(8, device=DEVICE) > 0).float()}
+    function = linear_logprobs if passes == 2 else lambda *a, **k: linear_token_loss(*a, lambda x: x.log_probs, **k)
+    with torch.autocast(DEVICE.type, torch.float16):
+        _, got = run(
+            function, hidden, weight, labels, sum_of_log_probs, memory_budget=memory_budget, backend=backend, **options
+        )
+    _, want = run(oracle, hidden, weight, labels, sum_of_log_probs, **options)
+    d_hidden, d_weight = ((a - b).norm(dim=1) / b.norm(dim=1) for a, b in zip(got, want, strict=True))
+    assert d_hidden.max() < 1e-3 and d_weight.median() < 1e-3

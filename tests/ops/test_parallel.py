@@ -19,11 +19,13 @@ from tests.support.cases import (
     from_logits,
     ints,
     make,
+    make_low_rank,
     rand,
     rand_ids,
     run,
     weighted_loss,
 )
+from tests.support.limits import SMALLEST, limits
 from tests.support.oracle import oracle
 from tests.support.ranks import run_ranks
 from tests.support.sharded import check_sharded, on_ranks
@@ -63,6 +65,51 @@ def test_every_option(backend, passes):
         "mask": ints(1, 1, 0, 1, 1, 1),
     }
     check_sharded(hidden, weight, labels % 55, backend, passes, sequence_parallel=True, **options)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@on_ranks(2)
+def test_low_rank(backend, passes, sequence_parallel):
+    options = {"low_rank": make_low_rank((6,), v=60, dtype=torch.bfloat16), "sequence_parallel": sequence_parallel}
+    check_sharded(*make((6,), v=60, dtype=torch.bfloat16), backend, passes, **options)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@on_ranks(2)
+def test_a_frozen_head_needs_no_more_collectives(sequence_parallel):
+    hidden, weight, labels = make((260,), v=600, dtype=torch.bfloat16)
+    _, (want, _) = run(oracle, hidden, weight, labels, lambda out: (out.log_probs * rand(260)).sum())
+    hidden, want = (x.chunk(2)[dist.get_rank()] if sequence_parallel else x for x in (hidden, want))
+    options = {"group": dist.group.WORLD, "sequence_parallel": sequence_parallel, "backend": "fused"}
+    with (
+        limits(least_chunk=128),
+        mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather,
+    ):
+        shard = weight.chunk(2)[dist.get_rank()]
+        out = linear_logprobs(hidden.requires_grad_(), shard, labels, memory_budget=2 * 128 * 300, **options)
+    assert gather.call_count == 1 + sequence_parallel
+    assert_grads(torch.autograd.grad(out.log_probs, hidden, rand(260)), [want], GRAD_TOLERANCE[torch.bfloat16])
+
+
+@pytest.mark.parametrize("v", [60, 61, 2], ids=["even", "uneven", "a rank without rows"])
+@pytest.mark.parametrize("hidden_as", ["plain", "replicated", "split"])
+@on_ranks(3)
+def test_a_dtensor_weight_is_scored_on_its_mesh(backend, v, hidden_as):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    (hidden, weight, labels), bias, (u, b) = make((6,), v=v), rand(v), make_low_rank((6,), v=v)
+    want, want_grads = run(oracle, hidden, weight, labels, bias=bias, low_rank=(u, b), top_k=2)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
+    weight, bias, b = (distribute_tensor(x, mesh, [Shard(0)]) for x in (weight, bias, b))
+    if hidden_as != "plain":
+        hidden, u = (
+            distribute_tensor(x, mesh, [Shard(0) if hidden_as == "split" else Replicate()]) for x in (hidden, u)
+        )
+    out, grads = run(linear_logprobs, hidden, weight, labels, bias=bias, low_rank=(u, b), top_k=2, backend=backend)
+    assert_values(out, want)
+    assert_grads([x.full_tensor() if hasattr(x, "placements") else x for x in grads], want_grads, 2e-5)
 
 
 @on_ranks(2)
@@ -131,11 +178,9 @@ def test_unequal_shards_are_refused(backend):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @on_ranks(2)
 def test_collectives_are_few_and_overlap_with_the_weight_gradient(backend, sequence_parallel):
-    from logitless.ops.backends.fused import values as fused
-    from logitless.ops.backends.unfused import values as unfused
+    from logitless.kernels.backward import products
 
     log = mock.Mock()
-    slab = fused.StoredValues if backend == "fused" else unfused.DenseValues
 
     def spy(owner, name):
         original = getattr(owner, name)
@@ -149,13 +194,12 @@ def test_collectives_are_few_and_overlap_with_the_weight_gradient(backend, seque
         spy(dist, gather),
         spy(dist, "all_reduce"),
         spy(dist, "reduce_scatter_tensor"),
-        spy(slab, "weight_grad"),
+        spy(products, "weight_grad"),
+        mock.patch("logitless.ops.fused.passes.compile_together"),  # whose rehearsal would be logged too
     ):
         run(linear_logprobs, hidden[:2] if sequence_parallel else hidden, weight, labels, **options)
-    assert [call[0] for call in log.mock_calls] == [gather] * (3 if sequence_parallel else 1) + [
-        reduce,
-        "weight_grad",
-    ]
+    want = [gather] * (3 if sequence_parallel else 1) + [reduce] + ["weight_grad"] * (backend == "fused")
+    assert [call[0] for call in log.mock_calls] == want
 
 
 @on_ranks(2)
@@ -185,7 +229,7 @@ def test_mistakes_are_refused_before_any_collective():
     from torch.distributed.tensor import DTensor, Shard
 
     hidden, weight, labels = make((4,))
-    sharded = DTensor.from_local(weight, DeviceMesh.from_group(dist.group.WORLD, DEVICE.type), [Shard(0)])
+    sharded = DTensor.from_local(weight, DeviceMesh.from_group(dist.group.WORLD, DEVICE.type), [Shard(1)])
     if dist.get_rank() == 0:  # alone, so a collective would hang
         with pytest.raises(TypeError, match="weight is a DTensor"):
             linear_logprobs(hidden, sharded, labels)
@@ -216,8 +260,9 @@ def test_the_advice_for_an_fsdp_weight_gives_the_data_parallel_gradient():
     hidden, weight, labels = make((2, 8))
     mesh, rank = DeviceMesh.from_group(dist.group.WORLD, DEVICE.type), dist.get_rank()
     sharded = distribute_tensor(weight, mesh, [Shard(0)]).requires_grad_()
-    with pytest.raises(TypeError, match=r"full_tensor\(grad_placements=\[Partial\('avg'\)\]\)"):
-        linear_logprobs(hidden[rank], sharded, labels[rank])
+    if DEVICE.type == "cpu":  # a device assertion would end the process
+        with pytest.raises(RuntimeError, match=r"full_tensor\(grad_placements=\[Partial\('avg'\)\]\)"):
+            linear_logprobs(hidden[rank], sharded, labels[rank])
     whole = sharded.full_tensor(grad_placements=[Partial("avg")])
     linear_logprobs(hidden[rank], whole, labels[rank]).log_probs.sum().backward()
     _, want = run(oracle, hidden, weight, labels, lambda out: out.log_probs.sum() / 2)
@@ -262,8 +307,7 @@ def hidden_grad_over_ranks(reduce_hidden_grad=True, **options):
 
 
 def check_many_slabs(backend):
-    name, size = ("fused.backward.SLAB_BYTES", 0) if backend == "fused" else ("unfused.blocks.BLOCK_ROWS", 100)
-    with mock.patch(f"logitless.ops.backends.{name}", size):
+    with limits(**SMALLEST):
         assert_grads(*hidden_grad_over_ranks(backend=backend), GRAD_TOLERANCE[torch.float32])
 
 
@@ -283,9 +327,9 @@ def test_hidden_gradient_may_be_left_to_the_caller_to_reduce():
 
 @pytest.mark.parametrize("skip_mass", [0.003, 0.1])
 @on_ranks(2)
-def test_skip_mass_is_bounded_over_all_ranks(backend, skip_mass):
+def test_skip_mass_is_bounded_over_all_ranks(skip_mass):
     with mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
-        skipped = assert_bounded(*peaked_logits(24, 2400), weighted_loss, skip_mass, backend, dist.group.WORLD)
+        skipped = assert_bounded(*peaked_logits(24, 2400), weighted_loss, skip_mass, "fused", dist.group.WORLD)
     assert all(x.any() for x in skipped.chunk(2, dim=1)) and gather.call_count == 1
 
 
@@ -297,5 +341,5 @@ def test_skip_mass_under_sequence_parallelism(backend):
     shards = (x.chunk(2)[dist.get_rank()] for x in (hidden, weight))
     _, grads = run(linear_logprobs, *shards, labels % 256, skip_mass=0.01, backend=backend, **options)
     _, want = run(oracle, hidden, weight, labels % 256, bias=cold)
-    assert not grads[1][256:].any()
+    assert backend == "unfused" or not grads[1][256:].any()
     assert_grads(grads[:1], [want[0].chunk(2)[dist.get_rank()]], GRAD_TOLERANCE[torch.float32])

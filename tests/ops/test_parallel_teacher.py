@@ -19,6 +19,7 @@ from tests.support.cases import (
     rand_ids,
     run,
 )
+from tests.support.limits import limits
 from tests.support.oracle import oracle
 from tests.support.sharded import check_sharded, on_ranks
 
@@ -32,7 +33,7 @@ def test_teacher(backend, passes, divergence):
     hidden, weight, labels = make((130,), v=600)
     options = {"teacher": make_teacher((130,), v=600, bias=rand(600), logit_scale=1.2), "divergence": divergence}
     options |= {"temperature": rand(130) + 0.5, "mask": rand(130, seed=3) > 0.2, "score_ids": rand_ids((130,), 2, 550)}
-    with mock.patch.multiple("logitless.ops.core.chunks", TEACHER_BYTES=0, KEPT_BYTES=0):
+    with limits(teacher=0, one_pass=0):
         check_sharded(hidden, weight, labels % 550, backend, passes, sequence_parallel=True, vocab_size=550, **options)
 
 
@@ -50,7 +51,7 @@ def test_16_bit_heads_in_one_pass(vocab_size, divergence):
 def test_chunks_that_join_into_one_slab(vocab_size):
     hidden, weight, labels = make((130,), 128, 600, torch.bfloat16)
     options = {"teacher": make_teacher((130,), v=600, dtype=torch.bfloat16), "mask": rand(130, seed=3) > 0.2}
-    with mock.patch("logitless.ops.core.chunks.KEPT_BYTES", 0):
+    with limits(one_pass=0):
         check_sharded(
             hidden, weight, labels % vocab_size, "fused", 1, sequence_parallel=True, vocab_size=vocab_size, **options
         )
@@ -98,7 +99,7 @@ def test_equal_heads_give_exactly_zero_in_the_promised_collectives(backend, dive
     shard = weight * (1 + dist.get_rank())
     options = {"teacher": Teacher(hidden, shard), "divergence": divergence, "group": dist.group.WORLD}
     with (
-        mock.patch("logitless.ops.core.chunks.TEACHER_BYTES", 0),
+        limits(teacher=0),
         mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather,
     ):
         out, grads = run(

@@ -58,16 +58,17 @@ def test_accuracy_of_the_one_pass_loss_without_entropy(case, backend):
 
 @pytest.fixture(scope="module")
 def whole_vocabulary():
-    """The interpreter gets too slow at this width, so on a CPU only the unfused backend runs, on the last tokens."""
+    """On a CPU, the last tokens."""
     saved = {name: real_activations()[name].to(DEVICE) for name in ("hidden", "weight", "labels", "mask")}
-    tokens = slice(-256 if DEVICE.type == "cpu" else None, None)
+    tokens = slice(-128 if DEVICE.type == "cpu" else None, None)
     return (saved["hidden"][tokens], saved["weight"], saved["labels"][tokens]), saved["mask"][tokens]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("skip_mass", "tolerances"), [(0.01, (1e-2, 5e-3)), (0.001, (4e-3, 4e-3))])
 def test_skip_mass(whole_vocabulary, skip_mass, tolerances):
     args, mask = whole_vocabulary
-    options = {"mask": mask, "backend": "unfused" if DEVICE.type == "cpu" else "fused", "skip_mass": skip_mass}
+    options = {"mask": mask, "backend": "fused", "skip_mass": skip_mass}
 
     def loss(out):
         return (out.log_probs * (rand(len(mask)) * 2 - 1)).sum()

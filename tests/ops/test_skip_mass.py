@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
-from logitless.ops.backends import fused, unfused
 from logitless.ops.grad_sink import WeightAndGradSink
 from logitless.ops.logprobs import logprobs_with_sink, share_of_work
 from tests.support.cases import (
@@ -24,6 +23,7 @@ from tests.support.cases import (
     run,
     weighted_loss,
 )
+from tests.support.limits import limits
 from tests.support.oracle import oracle
 from tests.support.skipping import BAND, assert_bounded, from_logit_rows, peaked_logits
 
@@ -42,11 +42,21 @@ LOSSES = {
 
 
 @pytest.fixture(params=["one slab", "several slabs"])
-def slab_size(request, monkeypatch):
-    if request.param != "one slab":
-        monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 250_000)
-        monkeypatch.setattr("logitless.ops.backends.unfused.blocks.BLOCK_ROWS", 700)
-        monkeypatch.setattr("logitless.ops.backends.unfused.blocks.BLOCK_TOKENS", 16)
+def slab_size(request):
+    with limits(**{} if request.param == "one slab" else {"slab": 800_000}):
+        yield
+
+
+@pytest.fixture
+def backend():
+    """The fallback is exact."""
+    return "fused"
+
+
+def test_the_fallback_skips_nothing():
+    logits, labels = peaked_logits(N, V)
+    assert not assert_bounded(logits, labels, log_probs, 0.01, backend="unfused").any()
+    assert share_of_work(*from_logit_rows(logits), labels, skip_mass=0.01, backend="unfused") == 1
 
 
 @settings(
@@ -108,9 +118,9 @@ def test_a_teacher_that_differs_only_in_the_tail(divergence):
     logits, labels = peaked_logits(N, V)
     teacher = Teacher(*from_logit_rows(logits + 0.5 * (logits < -3)))
     call = *from_logit_rows(logits), labels, lambda out: out.divergence.sum()
-    _, (_, got) = run(linear_logprobs, *call, teacher=teacher, divergence=divergence, skip_mass=0.01, backend="unfused")
+    _, (_, got) = run(linear_logprobs, *call, teacher=teacher, divergence=divergence, skip_mass=0.01, backend="fused")
     _, (_, want) = run(oracle, *call, teacher=teacher, divergence=divergence)
-    assert share_of_work(*from_logit_rows(logits), labels, skip_mass=0.01, backend="unfused") < 0.5
+    assert share_of_work(*from_logit_rows(logits), labels, skip_mass=0.01, backend="fused") < 0.5
     assert ((got - want).abs().sum(0) <= 0.1 * want.abs().sum(0)).all()
 
 
@@ -135,17 +145,16 @@ def trained_head(n=150, v=V, dtype=torch.float32, h=48):
 @pytest.fixture
 def kept_bands(monkeypatch):
     """Records which bands each backward pass keeps for which tokens."""
-    recorded = []
+    from logitless.ops.fused import slabs
 
-    def recording(backend, slabs):
-        def record(inputs, options, grad, kept):
-            recorded.append(backend.band_tokens(inputs, options, grad))
-            return slabs(inputs, options, grad, kept)
+    recorded, band_lists = [], slabs.band_lists
 
-        return record
+    def recording(launch, plan, share, *rest):
+        lists = band_lists(launch, plan, share, *rest)
+        recorded.append(lists.row[:, : share.shape[1]] >= 0)
+        return lists
 
-    for backend in fused, unfused:
-        monkeypatch.setattr(backend, "slabs", recording(backend, backend.slabs))
+    monkeypatch.setattr(slabs, "band_lists", recording)
     return recorded
 
 
@@ -180,9 +189,8 @@ def test_gradients_with_every_option(backend, dtype, slab_size, kept_bands):
     ],
     ids=str,
 )
-def test_gradients_with_a_teacher(divergence, dtype, teacher_dtype, kept_bands, monkeypatch):
+def test_gradients_with_a_teacher(divergence, dtype, teacher_dtype, kept_bands):
     """Both heads' states are gathered, each with a ragged H of its own. The teacher's takes two steps along K."""
-    monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 250_000)
     head, bias = trained_head(N, 1100, dtype, h=37)
     teacher = Teacher(*trained_head(N, 1100, teacher_dtype, h=75)[0][:2], bias)
     options = {"teacher": teacher, "divergence": divergence, "mask": rand(N, seed=3) > 0.1}
@@ -190,7 +198,9 @@ def test_gradients_with_a_teacher(divergence, dtype, teacher_dtype, kept_bands, 
     def loss(out):
         return ((out.divergence - out.log_probs) * (rand(N, seed=8) > 0.1)).sum()
 
-    _, grads = run(linear_logprobs, *head, loss, bias=bias, skip_mass=0.01, backend="fused", **options)
+    _, grads = run(
+        linear_logprobs, *head, loss, bias=bias, skip_mass=0.01, memory_budget=250_000, backend="fused", **options
+    )
     _, (_, _, dx) = run(oracle, *head, loss, bias=bias.expand(N, -1), **options)
     kept = kept_bands.pop().T.repeat_interleave(BAND, 1)[:, :1100]
     assert kept[dx.any(1)].float().mean() < 0.9
@@ -210,19 +220,22 @@ def test_hidden_states_are_gathered_from_a_view():
 @pytest.mark.parametrize("spread", [0.0, 0.3])
 def test_a_flat_distribution_gives_the_exact_bits(backend, skip_mass, spread):
     hidden, weight, labels = make((N,), v=1030, dtype=torch.bfloat16)
-    got, want = (
-        run(linear_logprobs, hidden * spread, weight, labels, skip_mass=x, backend=backend) for x in (skip_mass, 0.0)
-    )
+    # In a graph the exact backward recomputes its logits too. Eagerly it would keep them, and round them.
+    exact = torch.compile(linear_logprobs, fullgraph=True, backend="eager")
+    got = run(linear_logprobs, hidden * spread, weight, labels, skip_mass=skip_mass, backend=backend)
+    want = run(exact, hidden * spread, weight, labels, backend=backend)
     assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("h", [24, 80])
-def test_a_slab_of_whole_bands_beside_one_that_skips(monkeypatch, h):
+def test_a_slab_of_whole_bands_beside_one_that_skips(h):
     """The first half of the vocabulary is warm for every token. Hidden states of 24 are padded for the gather."""
-    monkeypatch.setattr("logitless.ops.backends.fused.backward.SLAB_BYTES", 300_000)
     logits, labels = peaked_logits(N, 8 * BAND)
     logits[:, : 4 * BAND] = rand(N, 4 * BAND)
-    skipped = assert_bounded(logits, labels, log_probs, 0.01, "fused", h=h, mask=torch.arange(N, device=DEVICE) != 3)
+    with limits(slab=700_000):
+        skipped = assert_bounded(
+            logits, labels, log_probs, 0.01, "fused", h=h, mask=torch.arange(N, device=DEVICE) != 3
+        )
     assert not skipped[:, : 4 * BAND].any() and skipped[:, 4 * BAND :].float().mean() > 0.5
 
 

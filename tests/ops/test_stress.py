@@ -8,8 +8,10 @@ import torch
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from logitless.bench._measure.streams import holding_processors
+from logitless.kernels.cards import card_for
 from logitless.ops.logprobs import share_of_work
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
+from tests.support.limits import limits, on_card
 from tests.support.oracle import oracle
 
 pytestmark = pytest.mark.gpu
@@ -71,16 +73,12 @@ def test_logits_do_not_shrink_at_a_large_hidden_size():
 
 @both_functions
 @pytest.mark.parametrize("arch", [80, 100], ids=["pointers", "descriptors"])
-def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, monkeypatch, small_budgets):
-    from logitless.kernels.matmul.tiles import Target, tiles_for
-
+def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, small_budgets):
     if arch == 100 and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("these tiles need TMA and 227 KiB of shared memory")
-    monkeypatch.setattr(
-        "logitless.ops.backends.fused.head.tiles_for", lambda _, *args: tiles_for(Target("cuda", arch, 0), *args)
-    )
     args, options = make(700, 576, 3008), {"temperature": rand(700) + 0.7, "mask": rand(700, seed=2) > 0.1}
-    out, grads = run(function, *args, total_loss, **options)
+    with on_card(card_for(arch, torch.cuda.get_device_properties().multi_processor_count)):
+        out, grads = run(function, *args, total_loss, **options)
     want, want_grads = run(oracle, *args, total_loss, **options)
     assert_values(out, want)
     assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
@@ -120,7 +118,7 @@ def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, opti
 @pytest.mark.parametrize(("n", "skip_mass"), [(48, 0.0), (700, 0.0), (9000, 0.0), (9000, 0.01)])
 @pytest.mark.parametrize("with_teacher", [False, True])
 def test_the_same_bits_beside_another_stream(n, skip_mass, with_teacher):
-    """Some blocks then get no processor. The others draw their tiles, and never wait for the absent ones."""
+    """Some CTAs then get no SM. The others fetch their tiles, and never wait for the absent ones."""
     *args, bias = peaked(n, 2048, 50257)
     teacher = Teacher(args[0].roll(1, 0), args[1], bias) if with_teacher else None
     step = partial(run, linear_logprobs, *args, bias=bias, skip_mass=skip_mass, teacher=teacher)
@@ -131,12 +129,14 @@ def test_the_same_bits_beside_another_stream(n, skip_mass, with_teacher):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.05], ids=["in range", "recomputed"])
-def test_cross_entropy_at_a_real_shape(temperature, monkeypatch):
+def test_cross_entropy_at_a_real_shape(temperature):
     """Two chunks, of which only the first has tokens without gradient."""
-    monkeypatch.setattr("logitless.ops.core.chunks.KEPT_BYTES", 200 * MIB)
     args, upstream = make(1200, 1024, 151936), torch.cat([rand(500) > 0.3, rand(700) + 0.5])
     options = {"entropy": False, "temperature": temperature}
-    _, grads = run(lambda *a, **k: linear_token_loss(*a, lambda x, g: x.log_probs * g, upstream, **k), *args, **options)
+    with limits(one_pass=200 * MIB):
+        _, grads = run(
+            lambda *a, **k: linear_token_loss(*a, lambda x, g: x.log_probs * g, upstream, **k), *args, **options
+        )
     _, want = run(oracle, *args, lambda out: (out.log_probs * upstream).sum(), **options)
     assert_grads(grads, want, 3e-3)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -93,10 +92,8 @@ def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
 @each_divergence
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("live", ["all", "some", "only in the last chunk", "pins alone"])
-def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets, monkeypatch):
-    """Their slab is smaller than an fp32 dW, so dW is one matmul."""
-    from logitless.kernels.backward import products
-
+def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets):
+    """Their slab is smaller than an fp32 dW, so backward gets no such sum."""
     head, teacher = make((300,), 390, 301, dtype), make_teacher((300,), 70, 301, dtype)
     options = {"teacher": teacher, "divergence": divergence, "bias": rand(301), "temperature": rand(300) + 0.5}
     loss_fn = mixed if live == "some" else lambda out: out.divergence
@@ -104,33 +101,34 @@ def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets, 
         options, loss_fn = options | {"support_ids": rand_ids((300,), 3, 301)}, lambda out: out.log_probs
     elif live != "all":
         options["mask"] = rand(300, seed=3) > 0.2 if live == "some" else torch.arange(300, device=DEVICE) > 280
-    weight_grad = mock.Mock(wraps=products.weight_grad)
-    monkeypatch.setattr(products, "weight_grad", weight_grad)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), torch.clone):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.detach().contiguous(), torch.clone):
         out, grads = run(in_one_pass, *head, loss_fn=loss_fn, backend="fused", **options)
     want, want_grads = run(oracle, *head, lambda out: loss_fn(out).sum(), **options)
     assert_values(out, want)
     assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
-    assert weight_grad.call_count == 2  # the second is the bias's
+    assert not any(
+        x.shape == head[1].shape and x.data_ptr() != head[1].data_ptr() and x.dtype == torch.float32 for x in saved
+    )
 
 
 def test_joined_chunks_hold_one_copy_of_an_unaligned_weight(small_budgets, monkeypatch):
-    from logitless.ops.backends.fused import head
+    from logitless.ops.fused import head
 
     hidden, weight, labels = make((130,), 130, 301, torch.bfloat16)
-    copies, as_operand = [], head.as_operand
+    copies, align = [], head.with_aligned_rows
 
     def watched(x, dtype):
-        operand = as_operand(x, dtype)
-        if x.shape == weight.shape:
+        operand = align(x, dtype)
+        if x.shape == weight.shape and operand is not x and not x.is_meta:
             assert all(copy() is None for copy in copies)
             copies.append(weakref.ref(operand))
         return operand
 
-    monkeypatch.setattr(head, "as_operand", watched)
+    monkeypatch.setattr(head, "with_aligned_rows", watched)
     teacher = make_teacher((130,), v=301, dtype=torch.bfloat16)
     in_one_pass(hidden, weight.requires_grad_(), labels, teacher=teacher, backend="fused")
-    assert len(copies) == 3  # for each of two chunks, and for backward
+    assert len(copies) == 1
 
 
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl"])

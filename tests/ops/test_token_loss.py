@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from logitless import linear_logprobs, linear_token_loss
@@ -24,6 +25,7 @@ from tests.support.cases import (
     rand_ids,
     run,
 )
+from tests.support.limits import limits
 from tests.support.oracle import oracle
 
 
@@ -261,7 +263,9 @@ def test_a_kept_loss_holds_no_buffer_after_backward(backend):
     loss.backward()
     gc.collect()
     assert saved and not any(ref() is not None for ref in saved)
-    assert not any(isinstance(x, torch.Tensor) for x in loss.grad_fn.constants)
+    assert not any(
+        isinstance(x, torch.Tensor) and x.numel() for x in tree_leaves(getattr(loss.grad_fn, "__dict__", {}))
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -295,7 +299,7 @@ def test_mistakes_are_refused():
         (TypeError, "unknown option 'temp'", [sft], {"temp": 1}),
     ]:
         with pytest.raises(error, match=message):
-            linear_token_loss(*args, *rest, backend="unfused", **options)
+            linear_token_loss(*args, *rest, backend="fused", **options)
 
 
 def test_a_loss_that_overwrites_what_its_gradient_needs_is_refused():
@@ -303,6 +307,8 @@ def test_a_loss_that_overwrites_what_its_gradient_needs_is_refused():
         return out.log_probs.exp().mul_(2)
 
     with pytest.raises(RuntimeError, match="loss_fn changed a tensor in place"):
+        run(one_pass(in_place), *make(), backend="fused")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         run(one_pass(in_place), *make(), backend="unfused")
 
 
@@ -330,26 +336,26 @@ def test_saved_tensors_may_come_back_contiguous(backend, mask):
     assert_same_bits(got, want)
 
 
-def test_a_frozen_head_keeps_nothing_but_the_hidden_gradient(backend):
+def test_a_frozen_head_keeps_nothing_but_the_hidden_gradient():
     hidden, weight, labels = make((200,), 32, 1000)
     _, (want, _) = run(oracle, hidden, weight, labels, lambda out: out.log_probs.sum())
     copy, sizes = hidden.requires_grad_() * 1, []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-        loss, _ = linear_token_loss(copy, weight, labels, lambda out: out.log_probs, backend=backend)
+        loss, _ = linear_token_loss(copy, weight, labels, lambda out: out.log_probs, backend="fused")
     assert sum(sizes) <= hidden.numel() + weight.numel() + 1
     copy.detach().mul_(2)
     assert_grads(torch.autograd.grad(loss, hidden), [want], 2e-5)
 
 
-def test_one_pass_loss_whose_top_k_takes_several_chunks(monkeypatch):
-    monkeypatch.setattr("logitless.kernels.forward.scan.TOP_K_BYTES", 0)
+def test_one_pass_loss_whose_top_k_takes_several_chunks():
     args = make((130,), 16, 20)
 
     def one_pass(*args):
         return linear_token_loss(*args, lambda out: out.log_probs, top_k=2, backend="fused")
 
     want, want_grads = run(oracle, *args, lambda out: out.log_probs.sum(), top_k=2)
-    got, grads = run(one_pass, *args)
+    with limits(top_k=0):
+        got, grads = run(one_pass, *args)
     assert_values(got, want)
     assert_grads(grads, want_grads, GRAD_TOLERANCE[torch.float32])
 
@@ -363,3 +369,35 @@ def test_scaling_the_one_pass_loss_scales_the_bias_gradient(backend):
 
     _, want = run(oracle, *args, lambda out: out.log_probs.sum() * 0.3, bias=bias)
     assert_grads(run(one_pass, *args, bias=bias, backend=backend)[1], want, GRAD_TOLERANCE[torch.float32])
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device assertion ends the process")
+@pytest.mark.parametrize(
+    "loss_fn",
+    [lambda out: -out.log_probs / len(out.log_probs), lambda out: out.log_probs - out.log_probs.mean()],
+    ids=["a mean", "a baseline"],
+)
+def test_a_loss_that_couples_tokens_is_right_or_refused(loss_fn, small_budgets):
+    def total(tokens, backend):
+        hidden, weight, labels = make((tokens,), 16, 20)
+        loss, _ = linear_token_loss(hidden.requires_grad_(), weight, labels, loss_fn, backend=backend)
+        assert loss.item() == pytest.approx(loss_fn(oracle(hidden, weight, labels)).sum().item(), abs=1e-3)
+
+    total(100, "fused")
+    total(200, "unfused")
+    with pytest.raises(RuntimeError, match="a token's loss changed with the chunk that it was in"):
+        total(200, "fused")
+
+
+def test_a_loss_may_change_its_per_token_chunks_in_place(small_budgets):
+    hidden, weight, labels = make((200,), 16, 20)
+    loss, out = linear_token_loss(
+        hidden.requires_grad_(), weight, labels, lambda out, g: out.log_probs * g.mul_(2), rand(200), backend="fused"
+    )
+    torch.testing.assert_close(loss, (out.log_probs * 2 * rand(200)).sum())
+
+
+@pytest.mark.parametrize("temperature", [1e3, 1e8])
+def test_a_softcap_at_a_huge_temperature(backend, temperature):
+    hidden, weight, labels = make(dtype=torch.bfloat16)
+    check((hidden, weight, labels), backend, lambda out: out.log_probs, softcap=3.0, temperature=temperature)

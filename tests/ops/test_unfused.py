@@ -1,11 +1,12 @@
 """What is particular to the plain-PyTorch backend: the shapes of its blocks."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from logitless import linear_logprobs
-from logitless.ops.backends.unfused import blocks
-from tests.support.cases import DEVICE, assert_grads, make, make_teacher, rand, run
+from tests.support.cases import DEVICE, assert_grads, assert_same_bits, make, make_teacher, rand, rand_ids, run
 
 
 @pytest.mark.parametrize(
@@ -24,36 +25,34 @@ def test_tokens_without_gradient_do_not_change_that_of_the_others(backend, optio
     assert_grads([clipped], [whole.double() * has_gradient[:, None]], 1e-3)
 
 
-@pytest.fixture
-def logit_blocks(monkeypatch):
-    """Records the tokens (by their states) and the vocabulary rows of each block of logits."""
-    made, logits = [], blocks.logits
-
-    def recorded(tokens, vocab_rows, inputs, options):
-        made.append((inputs.hidden[tokens, 0].tolist(), vocab_rows.start, vocab_rows.stop))
-        return logits(tokens, vocab_rows, inputs, options)
-
-    monkeypatch.setattr(blocks, "logits", recorded)
-    return made
-
-
 @pytest.mark.parametrize("with_teacher", [False, True])
-def test_backward_repeats_the_blocks_of_forward(logit_blocks, small_budgets, with_teacher):
-    hidden, weight, labels = make((300,))
-    teacher = make_teacher((300,)) if with_teacher else None
-    out = linear_logprobs(
-        hidden.requires_grad_(), weight, labels, mask=rand(300) > 0.3, teacher=teacher, backend="unfused"
-    )
-    forward, logit_blocks[:] = sorted(logit_blocks), []
-    ((out.divergence if with_teacher else out.log_probs) * (rand(300, seed=2) > 0.2)).sum().backward()
-    assert sorted(logit_blocks) == forward
+@pytest.mark.parametrize("memory_budget", [0, 100_000])
+def test_the_same_bits_however_many_blocks_are_kept(small_budgets, with_teacher, memory_budget):
+    """So backward repeats the blocks of forward exactly. The low temperature would magnify any other last bit."""
+    options = {"mask": rand(300) > 0.3, "teacher": make_teacher((300,)) if with_teacher else None, "temperature": 1e-3}
+
+    def loss(out):
+        return ((out.divergence if with_teacher else out.log_probs) * (rand(300, seed=2) > 0.2)).sum()
+
+    results = [
+        run(linear_logprobs, *make((300,)), loss, backend="unfused", memory_budget=x, **options)
+        for x in (memory_budget, 2**30)
+    ]
+    assert_same_bits(*results)
 
 
-def test_the_number_of_blocks_is_in_step_with_the_tokens(logit_blocks, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_ROWS", 32)
+def test_the_number_of_matmuls_is_in_step_with_the_tokens():
     counts = []
-    for n in 2048, 20480:
-        logit_blocks.clear()
-        run(linear_logprobs, *make((n,), 4, 64), backend="unfused")
-        counts.append(len(logit_blocks))
-    assert counts == [8, 80]
+    for n in 8192, 81920:
+        with mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+            run(linear_logprobs, *make((n,), 4, 64), backend="unfused", memory_budget=0)
+        counts.append(mm.call_count)
+    assert counts[1] == 10 * counts[0] > 0
+
+
+def test_log_probs_keep_their_bits_whatever_else_is_asked_for(backend, small_budgets):
+    """The two passes of an RL step differ in just these."""
+    head = make((70,), dtype=torch.bfloat16)
+    want = linear_logprobs(*head, entropy=False, backend=backend).log_probs
+    for options in {}, {"sum_p_squared": True}, {"top_k": 1}, {"top_k": 5}, {"score_ids": rand_ids((70,), 2, 300)}:
+        assert_same_bits(linear_logprobs(*head, backend=backend, **options).log_probs, want)

@@ -31,6 +31,12 @@ def make_teacher(shape=(37,), h=32, v=300, dtype=torch.float32, **transform):
     return logitless.Teacher(hidden, weight, **transform)
 
 
+def make_low_rank(shape=(37,), r=5, v=300, dtype=torch.float32):
+    """A term that adds 1 to the logits' variance."""
+    u, b, _ = make(shape, r, v, dtype, seed=7)
+    return u, b / 3
+
+
 def rand(*shape, seed=1):
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
@@ -70,6 +76,9 @@ def run(function, hidden, weight, labels, loss=weighted_loss, **options):
     if options.get("bias") is not None:
         options["bias"] = leaf(options["bias"])
         leaves.append(options["bias"])
+    if options.get("low_rank") is not None:
+        options["low_rank"] = tuple(map(leaf, options["low_rank"]))
+        leaves += options["low_rank"]
     out = function(leaves[0], leaves[1], labels, **options)
     total, out = out if isinstance(out, tuple) else (loss(out), out)
     return out, torch.autograd.grad(total, leaves)
@@ -89,14 +98,16 @@ def assert_values(got, want, tolerance=VALUE_TOLERANCE):
 
 
 def assert_grads(got, want, tolerance):
-    for name, a, b in zip(["hidden", "weight", "bias"], got, want, strict=False):
+    for name, (a, b) in enumerate(zip(got, want, strict=False)):
         assert a.shape == b.shape
-        assert relative_error(a, b) <= tolerance, f"gradient of {name}: {relative_error(a, b):.3g}"
+        assert relative_error(a, b) <= tolerance, f"gradient {name}: {relative_error(a, b):.3g}"
 
 
-def check(hidden, weight, labels, backend, loss=weighted_loss, **options):
+def check(hidden, weight, labels, backend, loss=weighted_loss, memory_budget=None, **options):
     """Compares every field and every gradient with the oracle's, and returns the op's."""
-    got, grads = run(logitless.linear_logprobs, hidden, weight, labels, loss, backend=backend, **options)
+    got, grads = run(
+        logitless.linear_logprobs, hidden, weight, labels, loss, backend=backend, memory_budget=memory_budget, **options
+    )
     want, want_grads = run(oracle, hidden, weight, labels, loss, **options)
     assert_values(got, want)
     assert_grads(grads, want_grads, max(GRAD_TOLERANCE[hidden.dtype], GRAD_TOLERANCE[weight.dtype]))

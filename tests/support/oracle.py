@@ -42,6 +42,7 @@ def oracle(
     mean_logit=False,
     teacher=None,
     divergence="reverse_kl",
+    low_rank=None,
 ):
     """Takes linear_logprobs's arguments for one device, and returns its fields."""
     scored = labels != ignore_index
@@ -52,8 +53,11 @@ def oracle(
     temperature = torch.where(scored, temperature.clamp(min=1e-8), 1)
     labels = torch.where(scored, labels, 0).long()[..., None]
 
-    def logits(hidden, weight, bias, logit_scale, softcap):
-        x = torch.where(scored[..., None], hidden.double(), 0) @ weight[:vocab_size].double().T
+    def product(hidden, weight):
+        return torch.where(scored[..., None], hidden.double(), 0) @ weight[:vocab_size].double().T
+
+    def logits(hidden, weight, bias, logit_scale, softcap, low_rank=None):
+        x = product(hidden, weight) + (0 if low_rank is None else product(*low_rank))
         if bias is not None:
             x = x + bias[:vocab_size].double()
         if logit_dtype is not None:
@@ -61,7 +65,7 @@ def oracle(
         x = x * logit_scale
         return x if softcap is None else softcap * torch.tanh(x / softcap)
 
-    x = logits(hidden, weight, bias, logit_scale, softcap)
+    x = logits(hidden, weight, bias, logit_scale, softcap, low_rank)
     z = x / temperature[..., None]
     log_p = torch.log_softmax(z, -1)
     p = log_p.exp()

@@ -8,10 +8,8 @@ os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
 import torch
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
-from logitless.kernels.forward import scan
-from logitless.ops.backends.fused import backward
-from logitless.ops.core import chunks
-from tests.support.cases import make, rand, rand_ids, run
+from tests.support.cases import make, make_low_rank, rand, rand_ids, run
+from tests.support.limits import SMALLEST, limits
 
 
 def loss(out):
@@ -26,6 +24,11 @@ def one_pass(*args, **options):
 def one_pass_for_all(*args, **options):
     """No token drops out, so no row of the slab moves."""
     return linear_token_loss(*args, lambda out: out.divergence, **options)
+
+
+def frozen(hidden, weight, labels, **options):
+    out = linear_logprobs(hidden, weight.detach(), labels, **options)
+    return out.log_probs.sum() + weight.sum(), out
 
 
 def calls(n, h, v, dtype):
@@ -48,24 +51,30 @@ def calls(n, h, v, dtype):
         yield linear_logprobs, head, {"mask": mask, "teacher": teacher, "divergence": divergence, "top_k": 1}
         yield one_pass, head, {"mask": mask, "teacher": teacher, "divergence": divergence}
     yield one_pass_for_all, head, {"teacher": teacher}
-    # Heads of different dtypes store their logits.
+    # Each segment of a matmul has a type of its own.
     teacher = Teacher(teacher.hidden.half(), teacher.weight.half(), bias=cold)
     yield linear_logprobs, head, {"mask": mask, "teacher": teacher}
     yield linear_logprobs, sparse_head, {"mask": mask, "bias": cold, "skip_mass": 0.01, "teacher": teacher}
     yield one_pass, head, {"mask": mask, "teacher": teacher}
+    screened = {"mask": mask, "tolerance": 0.01, "low_rank": make_low_rank((n,), 5, v, dtype)}
+    yield linear_logprobs, head, screened
+    yield linear_logprobs, sparse_head, screened | {"bias": cold, "skip_mass": 0.01}
+    yield one_pass, head, screened
+    yield linear_logprobs, head, {"mask": mask, "memory_budget": 2**30}  # forward keeps its logits
+    yield frozen, head, {"mask": mask, "memory_budget": 2 * 128 * v}
 
 
 if __name__ == "__main__":
-    # Several of everything, with just enough room for a band in a slab.
-    chunks.KEPT_BYTES = chunks.TEACHER_BYTES = scan.SCRATCH_BYTES = scan.TOP_K_BYTES = 0
     for shape in (131, 267, 541, torch.bfloat16), (1, 80, 257, torch.bfloat16), (67, 37, 133, torch.float32):
         for function, head, options in calls(*shape):
-            backward.SLAB_BYTES = 2**20 if "skip_mass" in options else 0
-            _, grads = run(function, *head, backend="fused", **options)
+            # Several of everything, with just enough room for a band in a slab.
+            with limits(
+                **SMALLEST | {"slab": 2**20 * ("skip_mass" in options)}, least_screened=(0, 0), least_chunk=128
+            ):
+                _, grads = run(function, *head, backend="fused", **options)
             assert all(grad.isfinite().all() for grad in grads)
         print(*shape, "done", flush=True)
-    backward.SLAB_BYTES = 2**28
-    for shape in (5, 80, 4500), (1300, 80, 3700):  # dH splits its K; there are more tiles than processors
+    for shape in (5, 80, 4500), (1300, 80, 3700):  # dH splits its K; there are more tiles than SMs
         _, grads = run(linear_logprobs, *make(shape[:1], *shape[1:], torch.bfloat16), backend="fused")
         assert all(grad.isfinite().all() for grad in grads)
         print(*shape, "done", flush=True)

@@ -7,6 +7,7 @@ import importlib
 import torch.distributed as dist
 
 from logitless import linear_logprobs, linear_token_loss
+from tests.support import launches  # noqa: F401  (checks the ranks' launches too)
 from tests.support.cases import (
     GRAD_TOLERANCE,
     assert_grads,
@@ -36,12 +37,15 @@ def check_sharded(hidden, weight, labels, backend, passes=2, group=None, sequenc
     want, want_grads = run(oracle, hidden, weight, labels, loss, **options)
 
     def shard(i, x):
-        return x.tensor_split(ranks)[rank] if i or sequence_parallel else x
+        is_by_token = i == 0 or ("low_rank" in options and i == len(want_grads) - 2)
+        return x.tensor_split(ranks)[rank] if sequence_parallel or not is_by_token else x
 
     if "bias" in options:
-        options["bias"] = shard(2, options["bias"])
+        options["bias"] = shard(1, options["bias"])
+    if "low_rank" in options:
+        options["low_rank"] = tuple(map(shard, (0, 1), options["low_rank"]))
     if teacher := options.get("teacher"):
-        bias = None if teacher.bias is None else shard(2, teacher.bias)
+        bias = None if teacher.bias is None else shard(1, teacher.bias)
         shards = {"hidden": shard(0, teacher.hidden), "weight": shard(1, teacher.weight), "bias": bias}
         options["teacher"] = dataclasses.replace(teacher, **shards)
     options |= {"group": group, "sequence_parallel": sequence_parallel, "backend": backend}

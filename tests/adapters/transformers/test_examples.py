@@ -42,7 +42,7 @@ def test_score_text(tmp_path, monkeypatch, capsys):
 
 
 def test_distill_on_policy(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("logitless.ops.backends.choice._obstacle", lambda device: "as for a user without a GPU")
+    monkeypatch.setattr("logitless.ops.plan.obstacle", lambda device: "as for a user without a GPU")
     student, teacher, prompts, saved = (tmp_path / name for name in ("student", "teacher", "prompts.txt", "saved"))
     save_with_tokenizer(tiny_model("llama", "cpu"), student)
     save_with_tokenizer(tiny_model("gemma2", "cpu", hidden_size=48), teacher)

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from logitless.ops.backends import choice
+from logitless.ops import plan
 from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, from_0_9_1
 from tests.support.no_gpu import verl as no_gpu
 from tests.support.ranks import own_ranks
@@ -33,7 +33,7 @@ def _call(name, interpret=False, **kwargs):
             from tests.support import interpreter_setup  # noqa: F401
 
             if not interpret:
-                stack.enter_context(mock.patch.object(choice, "_obstacle", lambda device: "not asked for"))
+                stack.enter_context(mock.patch.object(plan, "obstacle", lambda device: "not asked for"))
         if VERL < (0, 8) and kwargs.get("dtype") != "bf16":  # it autocasts an fp32 model to bf16 too
             stack.enter_context(mock.patch("torch.autocast", lambda *args, **kwargs: contextlib.nullcontext()))
         return getattr(importlib.import_module("tests.adapters.verl.fsdp_checks"), name)(**kwargs)
