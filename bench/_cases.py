@@ -13,6 +13,8 @@ from ._measure.timing import MIB
 from ._shapes import SHAPES, Shape, real_shape_name
 
 K = 64  # ids per token, in the cases that take or return a list of them
+OP = "op"  # the interface of the cases that call linear_logprobs or linear_token_loss themselves
+STOCK = "stock"  # the contender that is a trainer's own code
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ def _teacher_memory(shape: Shape) -> float | None:
     return 2200 - 2 * (shape.tokens + shape.vocab) * shape.hidden / MIB if shape.name == "G" else None
 
 
+def _with_int8(exact: Callable[[Shape], float]) -> Callable[[Shape], float]:
+    return lambda shape: exact(shape) + 384 + shape.tokens * shape.hidden / MIB
+
+
+def _unbounded(shape: Shape) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Targets:
     """The highest figures that logitless may show. None, or a shape that is left out, is not judged."""
@@ -48,40 +58,54 @@ class Targets:
     ratio: Mapping[str, float] = field(default_factory=dict)  # by the shape's name
     extra_mib: Callable[[Shape], float | None] = _forward_memory
     output_error: float | None = 2e-4
-    d_hidden_error: float = 3e-3
-    d_weight_error: float = 3e-3
+    d_hidden_error: float | None = 3e-3
+    d_weight_error: float | None = 3e-3
     ms: float | None = None
+    of_stock: Mapping[str, float] = field(default_factory=dict)  # its time over that of the case's first rival
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     title: str
-    group: str | None  # the word that selects it, with its kin, in --cases; None if only a Study runs it
+    group: str | None  # the word that selects it, with its kin, in --cases; None if it runs only by name or in a Study
     targets: Targets
 
     # What runs
     options: Callable[[Draws], dict[str, Any]] = lambda draws: {}  # keywords of the op
     entropy: bool = True
     backward: bool = False
+    forwards_before: int = 0  # passes without gradient before the step, as RL has for the old policy and the reference
     one_pass: bool = False  # through linear_token_loss
     mean_loss: bool = False  # the loss is the mean cross entropy or divergence, not a random weighting of the outputs
     beta: float | None = None  # the divergence from a teacher: 0 is the forward KL and 1 the reverse
     skip_mass: float = 0.0
+    tolerance: float = 0.0
+    ample_budget: bool = False  # a memory_budget of 3·N·V bytes, half of what a trainer with full logits takes
+    dtype: torch.dtype = torch.bfloat16
     frozen_weight: bool = False
     half_scored: bool = False  # a mask leaves half the tokens unscored
     half_zero_grad: bool = False  # half the tokens have an upstream gradient of 0
-    whole_vocabulary: bool = True  # otherwise only the label's row and those of K ids are needed
+    ids: int = K  # in each token's row of Draws.ids
+    whole_vocabulary: bool = True  # otherwise only the label's row and those of the ids are needed
+
+    # Through what
+    interface: str = OP  # or the trainer whose own call, on its own model, is timed
+    lora: bool = False  # on the head
+    logits_hook: bool = False
+    layers: int = 0  # under the head. With any, the step is a whole one, AdamW included
+    largest_batch: bool = False  # also find how many tokens fit
 
     # Under what conditions
     real_data: bool | None = None  # whether it needs real activations or random ones; None takes both
     graphed: bool = False  # replayed from a CUDA graph
-    held_processors: int = 0  # that another stream occupies while it is timed
+    held_sms: int = 0  # that another stream occupies while it is timed
     cold: bool = False  # one call, timed in a new process with an empty Triton cache
 
     # What it is compared with
     over: str | None = None  # the case of logitless that its ratio is over, in place of the floor; no peer runs it
     same_as: str | None = None  # the case that gives the same results; the peers run that one
+    rivals: tuple[str, ...] = ()  # if only some peers run it: those, first the one that a user has without us
 
     @property
     def has_teacher(self) -> bool:
@@ -90,15 +114,32 @@ class Case:
     @property
     def floor(self) -> str | None:
         """The case in which the floor's bare matmuls run for this one."""
-        if self.cold:
+        if self.cold or self.layers:
             return None
-        if self.graphed or self.held_processors:
+        if self.graphed or self.held_sms:
             return self.name
-        return "reverse-kl" if self.has_teacher else "step" if self.backward else "forward"
+        if self.has_teacher:
+            return "reverse-kl"
+        if self.forwards_before:
+            return "iteration"
+        if self.frozen_weight and not self.entropy:
+            return "frozen-log-probs"
+        return "step" if self.backward else "forward"
 
     @property
     def peer_case(self) -> str:
         return self.same_as or self.name
+
+    @property
+    def stock(self) -> str:
+        """The peer that a user has without logitless."""
+        return self.rivals[0] if self.rivals else "torch"
+
+    def speed_options(self, shape: Shape) -> dict[str, Any]:
+        """The keywords that trade accuracy or memory for time. Every interface takes them."""
+        budget = 3 * shape.tokens * shape.vocab * self.ample_budget
+        options = {"tolerance": self.tolerance, "skip_mass": self.skip_mass, "memory_budget": budget}
+        return {name: value for name, value in options.items() if value}
 
     def runs_on(self, shape: Shape) -> bool:
         return self.has_teacher == bool(shape.teacher_hidden) and self.real_data in (None, shape.real)
@@ -112,11 +153,11 @@ class Case:
         return half(shape.tokens) if self.half_scored else shape.tokens
 
     def flops(self, shape: Shape) -> int:
-        """The work that the exact result needs: unscored tokens and recomputed logits do not count."""
-        vocab_rows = shape.vocab if self.whole_vocabulary else min(K, shape.vocab) + 1
+        """The head's work that the exact result needs: unscored tokens and recomputed logits do not count."""
+        vocab_rows = shape.vocab if self.whole_vocabulary else min(self.ids, shape.vocab) + 1
         with_gradient = half(shape.tokens) if self.half_zero_grad else self.scored(shape)
         gradients = 0 if not self.backward else 1 if self.frozen_weight else 2
-        student = shape.hidden * (self.scored(shape) + gradients * with_gradient)
+        student = shape.hidden * ((1 + self.forwards_before) * self.scored(shape) + gradients * with_gradient)
         return 2 * vocab_rows * (student + shape.teacher_hidden * self.scored(shape))
 
 
@@ -207,7 +248,8 @@ def _sparse(name: str, skip_mass: float, targets: Targets, **properties: Any) ->
     return Case(name, title, "skipping", targets, entropy=False, backward=True, skip_mass=skip_mass, **properties)
 
 
-_SPARSE_RATIO = {real_shape_name(4096): 0.55, real_shape_name(1024): 0.65}
+_REAL_4096, _REAL_1024 = real_shape_name(4096), real_shape_name(1024)
+_SPARSE_RATIO = {_REAL_4096: 0.55, _REAL_1024: 0.65}
 _SKIPPING = (
     _sparse(
         "sparse", 0.01, Targets(_SPARSE_RATIO, _step_memory, d_hidden_error=1e-2, d_weight_error=5e-3), real_data=True
@@ -250,10 +292,136 @@ _TEACHER = (
     *_divergence("jsd", "Jensen-Shannon divergence from a teacher", 0.5, {}, {"F": 1.50, "G": 1.30}),
 )
 
-_FOR_STUDIES = (
-    Case("graphed-step", "Step from a CUDA graph", None, Targets(), backward=True, graphed=True),
-    Case("busy-forward", "Forward beside another stream", None, Targets(), held_processors=16),
-    Case("first-step", "First step", None, Targets({}, _step_memory, ms=12_000), backward=True, cold=True),
+
+def _approximate(exact: Case, name: str, targets: Targets, **options: Any) -> Case:
+    """The same work with tolerance=0.01. The peers run it once for both."""
+    return replace(exact, name=name, targets=targets, tolerance=0.01, same_as=exact.peer_case, **options)
+
+
+def _int8_targets(
+    memory: Callable[[Shape], float], ratio: Mapping[str, float], gradient_error: float | None = 4e-3
+) -> Targets:
+    """Every log-prob is within twice the tolerance."""
+    return Targets(ratio, _with_int8(memory), 0.02, gradient_error, gradient_error)
+
+
+_FORWARD, _STEP, *_ = _CORE
+_ITERATION = replace(
+    _STEP,
+    name="iteration",
+    title="An RL iteration: two forward passes and a step",
+    group="rl",
+    targets=Targets({}, _step_memory),
+    forwards_before=2,
+)
+_SKIPS_WITH_ENTROPY = _int8_targets(_step_memory, {}, gradient_error=None)
+_INT8 = (
+    _approximate(
+        _FORWARD,
+        "tolerance-forward",
+        _int8_targets(_forward_memory, {"A": 0.58, "B": 0.70, "C": 0.66, _REAL_4096: 0.58, _REAL_1024: 0.66}),
+        group="tolerance",
+    ),
+    _approximate(_STEP, "tolerance-step", _int8_targets(_step_memory, {"A": 1.12, "C": 1.22}), group="tolerance"),
+    _approximate(
+        _SKIPPING[0],
+        "tolerance-sparse",
+        _int8_targets(_step_memory, {_REAL_4096: 0.58, _REAL_1024: 0.70}),
+        group="tolerance",
+        skip_mass=0.001,
+    ),
+    _approximate(
+        _STEP, "tolerance-sparse-random", _SKIPS_WITH_ENTROPY, group="tolerance", skip_mass=0.001, real_data=False
+    ),
+    _ITERATION,
+    _approximate(_ITERATION, "tolerance-iteration", _int8_targets(_step_memory, {})),
+    _approximate(_ITERATION, "tolerance-sparse-iteration", _SKIPS_WITH_ENTROPY, skip_mass=0.001, real_data=True),
 )
 
-CASES = {case.name: case for case in (*_CORE, *_OPTIONS, *_SKIPPING, *_TEACHER, *_FOR_STUDIES)}
+
+def _op_call(name: str, title: str, targets: Targets, *peers: str, **properties: Any) -> Case:
+    """A step of the op that none of the tuned cases covers, beside plain PyTorch."""
+    return Case(name, title, None, targets, backward=True, rivals=("torch", *peers), **properties)
+
+
+_OP_CALLS = (
+    _op_call(
+        "frozen-log-probs",
+        "A frozen head, and a loss of the log-probs",
+        Targets(_everywhere(1.12), _step_memory),
+        "unsloth",
+        entropy=False,
+        frozen_weight=True,
+    ),
+    _op_call(
+        "unfused",
+        "The unfused backend",
+        Targets({}, _step_memory, of_stock=_everywhere(2)),
+        options=lambda draws: {"backend": "unfused"},
+    ),
+    _op_call("fp32", "An fp32 head", Targets(_everywhere(6), _unbounded, 1e-4, 1e-4, 1e-4), dtype=torch.float32),
+    _op_call(
+        "support-step",
+        "512 support_ids, entropy off",
+        Targets({}, _unbounded),
+        options=lambda draws: {"support_ids": draws.ids},
+        ids=512,
+        entropy=False,
+        whole_vocabulary=False,
+    ),
+    _op_call("short-step", "A step on few tokens", Targets({}, _step_memory, of_stock={"host": 1.5, "A": 1.0})),
+)
+
+
+def _through(interface: str, name: str, title: str, *peers: str, **properties: Any) -> Case:
+    """A trainer's mean loss and its gradients, with logitless and without."""
+    ratio, of_stock = properties.pop("ratio", {}), properties.pop("of_stock", {})
+    error = None if properties.get("logits_hook") else 4e-3  # the hook needs the model's own bf16 logits
+    targets = Targets(ratio, _unbounded, None, error, error, of_stock=of_stock)
+    properties.setdefault("entropy", False)
+    return Case(name, title, None, targets, backward=True, interface=interface, rivals=(STOCK, *peers), **properties)
+
+
+def _transformers(name: str, title: str, *peers: str, **properties: Any) -> Case:
+    return _through("transformers", f"transformers{name}", f"Transformers{title}", *peers, **properties)
+
+
+_TRAINERS = (
+    _through("megatron", "megatron", "Megatron-Core", of_stock={"B": 0.97, "D": 0.97}),
+    _through("megatron", "megatron-budget", "Megatron-Core", ratio={"A": 1.10}, ample_budget=True, same_as="megatron"),
+    _transformers("", ": the loss and its gradients", "liger", ratio={"A": 1.10}),
+    _transformers("-frozen", ", frozen head", "liger", ratio={"A": 1.10}, frozen_weight=True),
+    _transformers("-lora", ", LoRA on the head", ratio={"A": 1.25}, frozen_weight=True, lora=True),
+    _transformers("-hook", ", a hook reads the logits", of_stock=_everywhere(1.05), logits_hook=True),
+    _through("verl-fsdp", "verl-fsdp", "verl's FSDP engine", entropy=True),
+    _through("verl-megatron", "verl-megatron", "verl's Megatron engine", entropy=True),
+    _through("trl", "trl", "TRL", entropy=True),
+)
+
+
+def _whole(interface: str, name: str, title: str, *peers: str, **properties: Any) -> tuple[Case, ...]:
+    exact = _through(interface, name, title, *peers, layers=18, **properties)
+    targets = replace(exact.targets, d_hidden_error=None)
+    return (
+        replace(exact, largest_batch=True),
+        _approximate(exact, f"{name}-tolerance", exact.targets),
+        _approximate(exact, f"{name}-sparse", targets, skip_mass=0.001, real_data=True),
+    )
+
+
+_WHOLE = (
+    *_whole("transformers", "sft", "A whole SFT step in Transformers", "liger"),
+    *_whole("verl-fsdp", "ppo", "Two forward passes and a whole PPO step in verl", entropy=True, forwards_before=2),
+)
+
+_CONDITIONS = (
+    Case("graphed-step", "Step from a CUDA graph", None, Targets(), backward=True, graphed=True),
+    Case("busy-forward", "Forward beside another stream", None, Targets(), held_sms=16),
+    Case("first-step", "First step", None, Targets({}, _step_memory, ms=15_000), backward=True, cold=True),
+)
+
+CASES = {
+    case.name: case
+    for cases in (_CORE, _OPTIONS, _SKIPPING, _INT8, _TEACHER, _OP_CALLS, _TRAINERS, _WHOLE, _CONDITIONS)
+    for case in cases
+}

@@ -1,19 +1,18 @@
 """The results of a run, and their JSON file."""
 
 import json
-import math
 import statistics
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
 
 from ._cases import CASES
-from ._shapes import Shape
+from ._shapes import COUNT, Shape
 from ._studies import MAIN, STUDIES
 
 FORMAT_VERSION = 1
 FLOOR, OURS = "floor", "logitless"
+UNTRIED = ("not run", "not needed", "skipped", "missing")  # statuses
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,8 @@ class Cell:
     shape: Shape
     case: str
     contender: str
-    scored_tokens: int
-    flops: int
+    scored_tokens: int = field(metadata=COUNT)
+    flops: int = field(metadata=COUNT)
     status: str = "not run"  # "ok", or a Failure's
     detail: str = ""
     times_ms: list[float] = field(default_factory=list)  # one a round
@@ -38,6 +37,12 @@ class Cell:
     extra_mib: float | None = None  # beyond inputs, outputs and gradients
     errors: dict[str, float | None] = field(default_factory=dict)
     work_kept: float | None = None  # the share of backward's matmuls that skip_mass left to do
+    tiles_redone: float | None = None  # the share that tolerance computed again in 16 bits
+    most_tokens: int | None = None  # in the largest batch that fits in half of the card
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("ok", "not run", "not needed", "skipped")
 
     @property
     def ms(self) -> float | None:
@@ -66,6 +71,8 @@ class Hardware:
 
 @dataclass
 class Run:
+    __pydantic_config__ = {"allow_inf_nan": False}
+
     command: str
     date: str
     hardware: Hardware
@@ -75,9 +82,9 @@ class Run:
     peers: dict[str, PeerInfo]
     cells: list[Cell]
 
-    def find(self, shape: Shape, case: str, contender: str) -> Cell | None:
-        wanted = (shape, case, contender)
-        return next((cell for cell in self.cells if (cell.shape, cell.case, cell.contender) == wanted), None)
+    def find(self, shape: Shape, case: str, contender: str, study: str = MAIN) -> Cell | None:
+        wanted = (study, shape, case, contender)
+        return next((c for c in self.cells if (c.study, c.shape, c.case, c.contender) == wanted), None)
 
 
 def save(run: Run, path: Path) -> None:
@@ -88,6 +95,11 @@ def save(run: Run, path: Path) -> None:
 
 
 def load(path: Path) -> Run:
+    """Unknown keys are dropped, and those with a default may be absent: adding one keeps the format's version."""
+    try:
+        from pydantic import TypeAdapter, ValidationError  # measuring does not need it
+    except ImportError:
+        raise ValueError("--load needs pydantic; pip install pydantic") from None
     try:
         data = json.loads(path.read_bytes())  # as bytes, so that json finds the encoding and any byte-order mark
     except ValueError as error:
@@ -100,9 +112,12 @@ def load(path: Path) -> Run:
             f"{FORMAT_VERSION}; open it with the release that wrote it, or a later one"
         )
     try:
-        run: Run = _read(Run, data, "")
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}; give a file written by --json") from None
+        run = TypeAdapter(Run).validate_python(data)
+    except ValidationError as errors:
+        first = errors.errors()[0]
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
+        fault = "missing" if first["type"] == "missing" else f"{json.dumps(first['input']):.60}. {first['msg']}"
+        raise ValueError(f"{path} is damaged: {key} is {fault}; give a file written by --json") from None
     for index, cell in enumerate(run.cells):
         for key, name, known in (("case", cell.case, CASES), ("study", cell.study, [MAIN, *STUDIES])):
             if name not in known:
@@ -113,38 +128,15 @@ def load(path: Path) -> Run:
     return run
 
 
-def _read(kind: Any, value: Any, key: str) -> Any:
-    """The JSON `value` at `key` as the type `kind`. If it is of another type, a ValueError names the key."""
-
-    def expect(holds: bool, what: str) -> None:
-        if not holds:
-            raise ValueError(f"{key} is {json.dumps(value):.60}, and should be {what}")
-
-    if isinstance(kind, UnionType):  # every union here is `X | None`
-        return None if value is None else _read(get_args(kind)[0], value, key)
-    if is_dataclass(kind):
-        expect(isinstance(value, dict), "an object")
-        return _read_fields(kind, value, f"{key}." if key else "")
-    if get_origin(kind) is dict:
-        expect(isinstance(value, dict), "an object")
-        return {name: _read(get_args(kind)[1], item, f"{key}.{name}") for name, item in value.items()}
-    if get_origin(kind) is list:
-        expect(isinstance(value, list), "a list")
-        return [_read(get_args(kind)[0], item, f"{key}[{index}]") for index, item in enumerate(value)]
-    if kind in (int, float):  # editors write 1.0 as 1, and the other way round
-        limit = math.inf if isinstance(value, float) else 2**63
-        expect(type(value) in (int, float) and 0 <= value < limit, "a finite number, 0 or above")
-    else:
-        expect(isinstance(value, kind), "true or false" if kind is bool else "a string")
-    return value
-
-
-def _read_fields(kind: Any, data: dict[str, Any], prefix: str) -> Any:
-    """Unknown keys are dropped, and those with a default may be absent: adding one keeps the format's version."""
-    values = {}
-    for item in fields(kind):
-        if item.name in data:
-            values[item.name] = _read(item.type, data[item.name], prefix + item.name)
-        elif item.default is MISSING and item.default_factory is MISSING:
-            raise ValueError(f"{prefix}{item.name} is missing")
-    return kind(**values)
+def merge(runs: Sequence[Run]) -> Run:
+    """The cells of all `runs`, each with its own floor. One that was tried again has its last result."""
+    cards = list(dict.fromkeys(f"{run.hardware.ranks} × {run.hardware.name}" for run in runs))
+    if len(cards) > 1:
+        raise ValueError(f"--load got runs on {' and on '.join(cards)}, whose times do not compare; show them apart")
+    cells: dict[tuple[str, Shape, str, str], Cell] = {}
+    for cell in (cell for run in runs for cell in run.cells):
+        key = cell.study, cell.shape, cell.case, cell.contender
+        if key not in cells or cell.status not in UNTRIED:
+            cells[key] = cell
+    peers = {name: peer for run in runs for name, peer in run.peers.items()}
+    return replace(runs[-1], peers=peers, cells=list(cells.values()))

@@ -1,16 +1,17 @@
 """The sizes of real heads, and where a shape's inputs come from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 RANDOM = "random"
+COUNT = {"ge": 0, "lt": 2**63}  # the range in which pydantic accepts a stored integer
 
 
 @dataclass(frozen=True)
 class Shape:
     name: str
-    tokens: int
-    hidden: int
-    vocab: int  # rows on this rank
+    tokens: int = field(metadata=COUNT)
+    hidden: int = field(metadata=COUNT)
+    vocab: int = field(metadata=COUNT)  # rows on this rank
     model: str = ""
     teacher_hidden: int = 0  # the H of a second head to distil from; 0 if there is none
     data: str = RANDOM  # or a description of the real activations

@@ -17,7 +17,7 @@ from ._measure.timing import MIB, burst, peak_bytes
 from ._shapes import Shape
 
 GPU_SHAPE = Shape("demo", 4096, 1024, 151936)  # Qwen3-0.6B's head
-CPU_SHAPE = Shape("demo", 1024, 64, 32768)
+CPU_SHAPE = Shape("demo", 1024, 576, 49152)  # SmolLM2-135M's
 
 
 def with_logitless(batch: Batch, backend: str) -> dict[str, Tensor]:

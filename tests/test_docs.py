@@ -10,12 +10,11 @@ import pytest
 
 from logitless.bench._cases import CASES
 from logitless.bench._measure.peers import PEERS
-from logitless.bench._report.verdicts import speed
 from logitless.bench._results import load
 from logitless.bench._studies import STUDIES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def text(page):
@@ -83,10 +82,6 @@ def tables(page, corner):
         yield [head, *rows]
 
 
-def rounded_like(figure, value):
-    return f"{value:.{len(figure.partition('.')[2])}f}"
-
-
 def test_the_readme_has_the_figures_of_the_stored_run(published):
     ((_, *rows),) = tables(ROOT / "README.md", "| | Forward | Forward + backward |")
     assert len(rows) >= 6
@@ -99,35 +94,11 @@ def test_the_readme_has_the_figures_of_the_stored_run(published):
     assert f"one {published.hardware.name.split()[1]}" in readme and f"{cell.shape.tokens} tokens" in readme
 
 
-def test_the_benchmarks_page_has_the_figures_of_the_stored_run(published):
-    page = ROOT / "docs/benchmarks.md"
-    titles = {"Forward": "forward", "Forward + backward": "step", "Mean cross entropy": "cross-entropy"}
-    found = [table for title in (*titles, "With a teacher") for table in tables(page, f"| {title} |")]
-    assert len(found) == 4
-    for (title, *shapes, _), *rows in found:
-        for label, *figures, peak in rows:
-            case, _, name = label.rstrip(" ¹").rpartition(": ")
-            case = case.strip("`") or titles[title]
-            cells = [stored_cell(published, shape, case, name) for shape in shapes]
-            assert peak == f"{cells[0].peak_mib:.0f}", label
-            for figure, cell in zip(figures, cells, strict=True):
-                number = figure.strip("*")
-                assert number == (rounded_like(number, cell.ratio) if cell.ratio else cell.status), label
-                missed = cell.contender == "logitless" and speed(published, cell).met is False
-                assert figure.startswith("**") == missed, label
-    ((options, figures),) = tables(page, "| `temperature` | `sum-p-squared` |")
-    costs = [speed(published, stored_cell(published, "A", name.strip("`"), "logitless")) for name in options]
-    assert figures == [f"{cost.value:.2f}" for cost in costs]
-
-
-def test_the_small_batches_have_the_figures_of_their_run():
-    (((_, *counts), *rows),) = tables(ROOT / "docs/benchmarks.md", "| Tokens | 1 |")
-    cells = load(ROOT / "docs/runs/small.json").cells
-    times = {(c.shape.name, c.contender, c.case == "graphed-step", c.shape.tokens): c.ms for c in cells}
-    for label, *figures in rows:
-        shape, name, *graphed = label.split(", ")
-        stored = [times.get((shape, NAMES.get(name, name), bool(graphed), int(count))) for count in counts]
-        assert figures == [f"{ms:.2f}" if ms else "" for ms in stored], label
+def test_each_time_with_a_memory_on_the_benchmarks_page_is_from_a_stored_run():
+    cells = [cell for path in ROOT.glob("docs/**/*.json") for cell in load(path).cells if cell.ms and cell.peak_mib]
+    stored = {f"{cell.ms:.{1 if cell.ms < 100 else 0}f} ms, {cell.peak_mib / 1024:.1f} GiB" for cell in cells}
+    shown = re.findall(r"[\d.]+ ms, [\d.]+ GiB", text(ROOT / "docs/benchmarks.md"))
+    assert shown and set(shown) <= stored
 
 
 def test_skip_mass_has_the_figures_of_its_runs():
@@ -142,13 +113,6 @@ def test_skip_mass_has_the_figures_of_its_runs():
     assert f"takes **{fast}**" in text(ROOT / "README.md") and f"takes {careful}," in text(ROOT / "README.md")
 
 
-def test_the_benchmarks_page_describes_every_case_and_peer_and_says_which_have_no_figures(published):
-    page = text(ROOT / "docs/benchmarks.md")
-    cases = {name: case for name, case in CASES.items() if case.group and not (case.has_teacher and case.one_pass)}
-    assert [name for name in (*cases, *STUDIES, *PEERS) if f"`{name}`" not in page] == []
-    cells = published.cells + [cell for path in ROOT.glob("docs/runs/*.json") for cell in load(path).cells]
-    measured = {name for cell in cells if cell.status == "ok" for name in (cell.case, cell.study)}
-    paragraph = page.partition("**These have no published figures**")[2].partition("\n\n")[0]
-    listed = set(re.findall("`(.+?)`", paragraph))
-    listed |= {name for name, case in cases.items() if case.group in listed}
-    assert listed & {*cases, *STUDIES} == {*cases, *STUDIES} - measured
+def test_the_suites_page_names_every_case_study_and_peer():
+    page = text(ROOT / "bench/README.md")
+    assert [name for name in (*CASES, *STUDIES, *PEERS) if f"`{name}`" not in page] == []

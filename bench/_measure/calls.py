@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 import logitless
-from logitless.ops.logprobs import share_of_work
+from logitless.ops import logprobs
 
-from .._cases import CASES, Case
+from .._cases import CASES, OP, Case
 from .._results import FLOOR, OURS, Failure
 from .batch import Batch
+from .interfaces import INTERFACES, training_step
 from .peer_calls import Function, Results
 from .peers import PEERS
 from .place import Place
@@ -22,19 +23,26 @@ from .place import Place
 Call = Callable[[], Results]
 
 
+def packages(contender: str, case: Case) -> dict[str, str]:
+    """What a cell needs beside torch, as module: distribution."""
+    trainer = INTERFACES[case.interface].packages if case.interface != OP else {}
+    return trainer | ({"peft": "peft"} if case.lora else {}) | (PEERS[contender].packages if contender in PEERS else {})
+
+
 def obstacle(contender: str, case: Case, place: Place) -> Failure | None:
     """Why a contender cannot run a case here, as far as can be told without importing it."""
-    if (case.graphed or case.held_processors) and not place.on_gpu:
+    trainer, peer = INTERFACES.get(case.interface), PEERS.get(contender)
+    needs_stream = case.graphed or case.held_sms
+    if (needs_stream and not place.on_gpu) or (trainer and trainer.needs_gpu and not place.has_cuda_device):
         return Failure("skipped", "the case needs a GPU")
-    if (case.graphed or case.held_processors or case.cold) and place.ranks > 1:
+    if (needs_stream or case.cold or trainer) and place.ranks > 1:
         return Failure("skipped", "the case is for one rank")
-    peer = PEERS.get(contender)
+    for module, distribution in packages(contender, case).items():
+        if find_spec(module) is None:
+            return Failure("missing" if peer else "skipped", f"{distribution} is not installed")
     if peer is None:
         return None
-    for module, distribution in peer.packages.items():
-        if find_spec(module) is None:
-            return Failure("missing", f"{distribution} is not installed")
-    if peer.needs_gpu and not place.on_gpu:
+    if (peer.needs_gpu or (trainer and peer.packages)) and not place.on_gpu:  # a peer patches a trainer with kernels
         return Failure("refused", "needs a GPU")
     if place.ranks > 1 and not (peer.vocab_parallel and peer.loader(case) is peer.log_probs):
         return Failure("refused", "has no vocab-parallel form")
@@ -42,30 +50,45 @@ def obstacle(contender: str, case: Case, place: Place) -> Failure | None:
 
 
 def make_call(contender: str, case: Case, batch: Batch, place: Place) -> Call:
+    call: Call
     if contender == FLOOR:
-        return functools.partial(_floor, case, batch)
-    if contender == OURS:
-        return functools.partial(_one_pass if case.one_pass else _two_pass, batch, place)
-    return functools.partial(_peer, contender, case, batch, place)
+        call = functools.partial(_floor, batch)
+    elif case.interface != OP:
+        model, loss = INTERFACES[case.interface].build(contender, case, batch, place)
+        call = training_step(batch, model, loss, whole=case.layers > 0)
+    elif contender == OURS:
+        call = functools.partial(_one_pass if case.one_pass else _two_pass, batch, place)
+    else:
+        call = functools.partial(_peer, contender, case, batch, place)
+    return functools.partial(_iteration, call, case.forwards_before) if case.forwards_before else call
 
 
-def work_kept(contender: str, case: Case, batch: Batch, place: Place) -> float | None:
-    """The share of backward's matmuls that skip_mass leaves, on the rank that keeps the most and so sets the pace."""
-    if contender != OURS or not case.skip_mass:
-        return None
-    return max(
-        place.gather(share_of_work(batch.hidden, batch.weight, batch.labels, group=place.group, **batch.options))
-    )
+def _iteration(call: Call, forwards: int) -> Results:
+    with torch.no_grad():
+        for _ in range(forwards):
+            call()
+    return call()
 
 
-@torch.no_grad()
-def _floor(case: Case, batch: Batch) -> Results:
+def shares(case: Case, batch: Batch, place: Place) -> tuple[float | None, float | None]:
+    """Of backward's matmuls, what skip_mass leaves; and of the tiles, what tolerance redoes in 16 bits."""
+
+    def on_slowest_rank(share: Callable[..., float]) -> float:
+        return max(place.gather(share(batch.hidden, batch.weight, batch.labels, group=place.group, **batch.options)))
+
+    kept = on_slowest_rank(logprobs.share_of_work) if case.skip_mass else None
+    return kept, on_slowest_rank(logprobs.share_redone) if case.tolerance else None  # type: ignore[attr-defined]
+
+
+def _floor(batch: Batch) -> Results:
+    hidden, weight = batch.hidden.detach(), batch.weight.detach()
     if teacher := batch.options.get("teacher"):
         torch.mm(teacher.hidden, teacher.weight.T)
-    logits = batch.hidden @ batch.weight.T
-    if case.backward:
-        torch.mm(logits, batch.weight)
-        torch.mm(logits.T, batch.hidden)
+    logits = hidden @ weight.T
+    if batch.hidden.requires_grad and torch.is_grad_enabled():
+        torch.mm(logits, weight)
+        if batch.weight.requires_grad:
+            torch.mm(logits.T, hidden)
     return {}
 
 
@@ -105,6 +128,8 @@ def _peer(contender: str, case: Case, batch: Batch, place: Place) -> Results:
         scored = batch.options["mask"].nonzero().squeeze(1)
         outputs = score(batch.hidden.index_select(0, scored), batch.weight, batch.labels[scored])
         outputs = {name: x.new_zeros(len(batch.labels)).index_copy(0, scored, x) for name, x in outputs.items()}
+    elif not case.whole_vocabulary:
+        outputs = score(batch.hidden, batch.weight, batch.labels, batch.options["support_ids"])
     else:
         outputs = score(batch.hidden, batch.weight, batch.labels)
     results = _with_gradients(batch, outputs)
@@ -116,7 +141,7 @@ def _peer(contender: str, case: Case, batch: Batch, place: Place) -> Results:
 def _with_gradients(batch: Batch, outputs: Results) -> Results:
     """The per-token outputs, and the gradients of the batch's loss, or of the "loss" among `outputs`."""
     leaves = batch.leaves
-    if not leaves:
+    if not leaves or not torch.is_grad_enabled():
         return outputs
     if "loss" in outputs:
         return dict(zip(leaves, torch.autograd.grad(outputs["loss"], list(leaves.values())), strict=True))

@@ -1,24 +1,25 @@
 """How each peer is called: through its own public function, with its fastest settings.
 
 A loader imports its peer and returns a function of `(hidden, weight, labels)`, or in a case with a teacher of
-`(hidden, weight, teacher_hidden, teacher_weight)`. That function returns the per-token outputs that the peer has, under
-the names of LogProbs's fields, or else the mean loss as "loss".
+`(hidden, weight, teacher_hidden, teacher_weight)`; any `support_ids` come last. That function returns the per-token
+outputs that the peer has, under the names of LogProbs's fields, or else the mean loss as "loss".
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import math
 import os
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._cases import Case
+from .models import compile_every_shape, megatron_group
 from .place import Place
 
 Results = dict[str, Tensor]
@@ -33,6 +34,12 @@ def plain_log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, entropy: boo
     if entropy:
         results["entropy"] = -(log_p.exp() * log_p).sum(-1)
     return results
+
+
+def plain_support(hidden: Tensor, weight: Tensor, labels: Tensor, support_ids: Tensor) -> Results:
+    logits = (hidden @ weight.T).gather(1, torch.cat([labels[:, None], support_ids], 1)).float()
+    repeats_label = F.pad(support_ids == labels[:, None], (1, 0))
+    return {"log_probs": logits.masked_fill(repeats_label, -math.inf).log_softmax(-1)[:, 0]}
 
 
 def plain_divergence(
@@ -52,19 +59,30 @@ def plain_divergence(
 def eager(case: Case, place: Place) -> Function:
     if case.beta is not None:
         return functools.partial(plain_divergence, beta=case.beta)
-    return functools.partial(plain_log_probs, entropy=case.entropy)
+    return functools.partial(plain_log_probs, entropy=case.entropy) if case.whole_vocabulary else plain_support
 
 
 def compiled(case: Case, place: Place) -> Function:
-    _compile_every_shape()
+    compile_every_shape()
     return torch.compile(eager(case, place), fullgraph=True, dynamic=False)
+
+
+def torch_chunked(case: Case, place: Place) -> Function:
+    from torch.nn import LinearCrossEntropyOptions  # type: ignore[attr-defined, unused-ignore]
+    from torch.nn.functional import linear_cross_entropy  # type: ignore[attr-defined, unused-ignore]
+
+    # Its default chunk is a few hundred tokens.
+    options = LinearCrossEntropyOptions(batch_chunk_size=4096, chunking_method=None)
+    score = functools.partial(linear_cross_entropy, options=options)
+    if case.mean_loss:
+        return lambda *inputs: {"loss": score(*inputs)}
+    return lambda *inputs: {"log_probs": -score(*inputs, reduction="none").float()}
 
 
 def megatron(case: Case, place: Place) -> Function:
     from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
 
-    _compile_every_shape()
-    group = _megatron_group(place)
+    group = megatron_group(place)
 
     def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Results:
         loss = fused_vocab_parallel_cross_entropy((hidden @ weight.T)[:, None], labels[:, None], group)
@@ -90,8 +108,7 @@ def transformer_engine(case: Case, place: Place) -> Function:
 def verl_unfused(case: Case, place: Place) -> Function:
     from verl.utils.megatron.tensor_parallel import vocab_parallel_entropy, vocab_parallel_log_probs_from_logits
 
-    _compile_every_shape()
-    _megatron_group(place)
+    megatron_group(place)
 
     def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Results:
         logits = (hidden @ weight.T).float()  # as Float16Module hands them to verl's engine
@@ -141,6 +158,12 @@ def liger_cross_entropy(case: Case, place: Place) -> Function:
     return lambda *inputs: {"loss": liger_fused_linear_cross_entropy(*inputs, chunk_mem_const=8)}
 
 
+def liger_sm90(case: Case, place: Place) -> Function:
+    from liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90 import LigerFusedLinearCrossEntropySM90Function
+
+    return lambda *inputs: {"loss": LigerFusedLinearCrossEntropySM90Function.apply(*inputs)}
+
+
 def liger_divergence(case: Case, place: Place) -> Function:
     from liger_kernel.transformers.fused_linear_jsd import LigerFusedLinearJSD
 
@@ -174,6 +197,19 @@ def trl_divergence(case: Case, place: Place) -> Function:
     return score
 
 
+def unsloth(case: Case, place: Place) -> Function:
+    importlib.import_module("unsloth")  # unsloth_zoo refuses to load before it
+    from unsloth_zoo.fused_losses.fused_linear import fused_linear_logprobs
+
+    def score(*inputs: Tensor) -> Results:
+        if not case.entropy:
+            return {"log_probs": fused_linear_logprobs(*inputs)}
+        log_probs, entropy = fused_linear_logprobs(*inputs, return_entropy=True)
+        return {"log_probs": log_probs, "entropy": entropy}
+
+    return score
+
+
 def cut_cross_entropy(case: Case, place: Place) -> Function:
     from cut_cross_entropy import linear_cross_entropy
 
@@ -190,23 +226,3 @@ def quack(case: Case, place: Place) -> Function:
         return {"loss": chunked_linear_cross_entropy(hidden, weight, labels, chunk_size=chunk)}
 
     return score
-
-
-def _compile_every_shape() -> None:
-    """By default torch.compile goes to slower dynamic code at a second shape, and eager at a ninth."""
-    from torch._dynamo import config
-
-    config.automatic_dynamic_shapes = False
-    config.recompile_limit = config.accumulated_recompile_limit
-
-
-def _megatron_group(place: Place) -> dist.ProcessGroup:
-    from megatron.core import parallel_state
-
-    if not dist.is_initialized():
-        dist.init_process_group("nccl" if place.on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    if not parallel_state.model_parallel_is_initialized():
-        parallel_state.initialize_model_parallel(place.ranks, create_gloo_process_groups=False)
-    group = parallel_state.get_tensor_model_parallel_group()
-    dist.all_reduce(torch.zeros(1, device=place.device), group=group)  # connect while memory is free
-    return group

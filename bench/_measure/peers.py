@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .._cases import Case
+from .._cases import STOCK, Case
 from . import peer_calls
 from .peer_calls import Loader
 
@@ -22,10 +22,10 @@ class Peer:
     vocab_parallel: bool = False  # of `log_probs`; none of the other functions is
     reduces_d_hidden: bool = False  # else the suite adds the all-reduce, as the peer's callers do
     eager: bool = False  # compiles nothing for a new shape
-    process_per: str = ""  # "shape" or "study": spreads a slow compiler's work over the cores
+    processes: int = 1  # the most over which its slow compiling is spread
 
     def loader(self, case: Case) -> Loader | None:
-        """None if the peer has no function for this case."""
+        """None if the peer has no function for this case of the op."""
         if case.has_teacher:
             return self.divergence
         return self.cross_entropy if case.mean_loss and self.cross_entropy else self.log_probs
@@ -33,6 +33,7 @@ class Peer:
 
 _MEGATRON = {"megatron": "megatron-core"}
 PEERS = {
+    STOCK: Peer(None, {}, "the trainer's own code", full_logits=False, eager=True, processes=6),
     "torch": Peer(
         peer_calls.eager, {}, "bf16 logits, fp32 log_softmax", full_logits=True, divergence=peer_calls.eager, eager=True
     ),
@@ -42,7 +43,15 @@ PEERS = {
         "the torch peer's function, compiled for each shape",
         full_logits=True,
         divergence=peer_calls.compiled,
-        process_per="study",
+        processes=4,
+    ),
+    "torch-chunked": Peer(
+        peer_calls.torch_chunked,
+        {},
+        "F.linear_cross_entropy, from torch 2.13, in chunks of 4096 tokens",
+        full_logits=False,
+        entropy=False,
+        eager=True,
     ),
     "megatron": Peer(
         peer_calls.megatron,
@@ -86,7 +95,23 @@ PEERS = {
         divergence=peer_calls.liger_divergence,
         vocab_parallel=True,
         reduces_d_hidden=True,
-        process_per="shape",
+        processes=3,
+    ),
+    "liger-sm90": Peer(
+        None,
+        {"liger_kernel": "liger-kernel", "cutlass": "nvidia-cutlass-dsl"},
+        "LigerFusedLinearCrossEntropySM90Function; needs N and V to be multiples of 128 and 256",
+        full_logits=True,
+        cross_entropy=peer_calls.liger_sm90,
+        entropy=False,
+        needs_gpu=True,
+    ),
+    "unsloth": Peer(
+        peer_calls.unsloth,
+        {"unsloth": "unsloth", "unsloth_zoo": "unsloth-zoo"},
+        "fused_linear_logprobs",
+        full_logits=False,
+        needs_gpu=True,
     ),
     "trl": Peer(
         peer_calls.trl,

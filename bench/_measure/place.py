@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,27 @@ class Place:
     @property
     def group(self) -> dist.ProcessGroup | None:
         return dist.group.WORLD if self.ranks > 1 else None
+
+    @property
+    def has_cuda_device(self) -> bool:
+        """What Megatron asks first. The tests' stand-in for a GPU answers it too."""
+        try:
+            torch.cuda.current_device()
+        except (AssertionError, RuntimeError):
+            return False
+        return True
+
+    def require_cuda_device(self, parser: argparse.ArgumentParser, module: str) -> None:
+        if not self.has_cuda_device:
+            parser.error(
+                "Megatron needs a GPU, and torch finds none. To try the script without one, run this in a checkout: "
+                f"python -m tests.support.no_gpu megatron -m logitless.bench.{module} --tiny"
+            )
+
+    def start_group(self) -> None:
+        """Trainers need a process group even on one rank."""
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if self.on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up over the ranks, in place."""

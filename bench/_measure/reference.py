@@ -66,8 +66,10 @@ class Reference:
         if "mean_logit" in options:
             outputs["mean_logit"] = self._total(z) / (len(self._ids) * self._place.ranks)
         if "support_ids" in options:
-            others = self._at(log_p, options["support_ids"]).masked_fill(options["support_ids"] == labels, -math.inf)
-            outputs["log_probs"] -= others.logsumexp(1, keepdim=True).logaddexp(outputs["log_probs"])
+            within = p * self._members(torch.cat([options["support_ids"], labels], 1))
+            mass = self._total(within)
+            outputs["log_probs"] -= mass.log()
+            slopes["log_probs"] += p - within / mass
 
         scored = options.get("mask", torch.ones_like(tokens))
         outputs = {name: value[:, 0] * scored for name, value in outputs.items()}
@@ -105,6 +107,11 @@ class Reference:
         parts = part.new_zeros(len(part), self._place.ranks, part.shape[1])
         parts[:, self._place.rank] = part
         return self._place.sum(parts).flatten(1)
+
+    def _members(self, ids: Tensor) -> Tensor:
+        """Whether each column is among a token's `ids`. Those of other ranks go to two columns that are cut off."""
+        local = (ids - self._ids[0] + 1).clamp(0, len(self._ids) + 1)
+        return ids.new_zeros(len(ids), len(self._ids) + 2, dtype=torch.bool).scatter_(1, local, True)[:, 1:-1]
 
     def _at(self, log_p: Tensor, ids: Tensor) -> Tensor:
         local = ids - self._ids[0]

@@ -1,5 +1,6 @@
 """Real activations, from text that a Hugging Face model samples itself, as a policy does in RL."""
 
+import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -65,6 +66,7 @@ def sample_rollouts(name: str, tokens: int, device: torch.device) -> Activations
     hidden: list[Tensor] = []
     labels: list[Tensor] = []
     while sum(map(len, labels)) < tokens:
+        print(f"Sampling from {name}: {sum(map(len, labels))} of {tokens} tokens.", file=sys.stderr, flush=True)
         states.clear()
         sampled = model.generate(**prompts)[:, prompts["input_ids"].shape[1] :]
         ends = torch.isin(sampled, torch.tensor([] if end_ids is None else end_ids).to(sampled))

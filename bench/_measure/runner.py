@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import gc
 import importlib
@@ -20,18 +21,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._cases import CASES, Case
-from .._results import Failure
+from .._cases import CASES, OP, Case
+from .._results import OURS, Failure
 from .._shapes import Shape
 from .activations import Activations
 from .batch import Batch, make_batch
-from .calls import Call, make_call, work_kept
+from .calls import Call, make_call, shares
+from .models import SAMPLE_LENGTH
 from .place import Place
 from .streams import Graphed, holding_processors
 from .timing import MIB, burst, one_call, peak_bytes
 
 T = TypeVar("T")
 _LIVES = 3  # crashes after which a contender is not started again
+_MOST_SAMPLES = 128  # that the search for the largest batch tries
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,6 @@ class Check:
     sample: dict[str, Tensor]
     peak_mib: float | None = None
     extra_mib: float | None = None
-    work_kept: float | None = None
 
 
 def attempt(work: Callable[[], T], place: Place, *, collect: bool = False) -> T | Failure:
@@ -84,38 +86,62 @@ def describe(error: Exception) -> Failure:
 
 
 class Runner:
-    """Holds no tensor on the card between requests, so each contender has the whole card in its turn."""
+    """Between requests it holds at most a real head on the card, so each contender has the rest in its turn."""
 
-    def __init__(self, contender: str, place: Place, activations: Path | None = None) -> None:
-        self._contender, self._place, self._file = contender, place, activations
+    def __init__(self, contender: str, place: Place, activations: Activations | None = None) -> None:
+        self._contender, self._place, self._activations = contender, place, activations
         self._warmed: set[tuple[Shape, str]] = set()
 
     def ask(self, request: str, shape: Shape, case: str, *arguments: float) -> Any:
         """What the method named `request` returns, or a Failure."""
         work = functools.partial(getattr(self, request), shape, CASES[case], *arguments)
-        return attempt(work, self._place, collect=request == "warm")
+        return attempt(work, self._place, collect=request == "warm" or CASES[case].interface != OP)
 
     def warm(self, shape: Shape, case: Case) -> None:
-        self._warm_call(shape, case, self._batch(shape, case))
+        batch = self._batch(shape, case)
+        self._warm_call(shape, case, batch)
+        if self._contender == OURS:
+            shares(case, batch, self._place)  # it may need kernels of its own
 
     def check(self, shape: Shape, case: Case) -> Check:
         batch = self._batch(shape, case)
         results, peak = peak_bytes(self._warm_call(shape, case, batch), self._place)
-        sample = {name: batch.sample(name, value) for name, value in results.items()}
+        sample = {name: batch.sample(name, value) for name, value in results.items() if value.dim()}
         if case.graphed:  # a replay allocates nothing: its memory belongs to the graph
             return Check(sample)
         returned = sum(value.nbytes for value in results.values())
-        kept = work_kept(self._contender, case, batch, self._place)
-        return Check(sample, peak_mib=peak / MIB, extra_mib=max(0, peak - returned) / MIB, work_kept=kept)
+        return Check(sample, peak_mib=peak / MIB, extra_mib=max(0, peak - returned) / MIB)
+
+    def shares(self, shape: Shape, case: Case) -> tuple[float | None, float | None]:
+        return shares(case, self._batch(shape, case), self._place)
 
     def time(self, shape: Shape, case: Case, seconds: float) -> float:
         """Milliseconds per call."""
         call = self._warm_call(shape, case, self._batch(shape, case))
-        if not case.held_processors:
+        if not case.held_sms:
             return burst(call, seconds, self._place)
         call()  # so that the allocator has its memory before the other stream starts
-        with holding_processors(case.held_processors, expected_seconds=2 * seconds):
+        with holding_processors(case.held_sms, expected_seconds=2 * seconds):
             return burst(call, seconds, self._place)
+
+    def most_tokens(self, shape: Shape, case: Case) -> int:
+        """The largest batch of whole samples that runs in half of the card. Other processes hold part of the rest."""
+
+        def overflows(samples: int) -> bool:
+            def step() -> None:
+                batch = self._batch(shape.with_tokens(samples * SAMPLE_LENGTH), case)
+                make_call(self._contender, case, batch, self._place)()
+
+            failure = attempt(step, self._place, collect=True)
+            if failure and failure.status != "out of memory":
+                raise RuntimeError(f"on {samples} samples: {failure.detail}")
+            return failure is not None
+
+        torch.cuda.set_per_process_memory_fraction(0.5)
+        try:
+            return SAMPLE_LENGTH * bisect.bisect_left(range(1, _MOST_SAMPLES + 1), True, key=overflows)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
     def time_first_call(self, shape: Shape, case: Case) -> float:
         """Milliseconds, compilation included. Only for a process that has run no kernel and will end after this."""
@@ -124,10 +150,6 @@ class Runner:
         with tempfile.TemporaryDirectory() as empty:
             os.environ["TRITON_CACHE_DIR"] = empty
             return one_call(make_call(self._contender, case, self._batch(shape, case), self._place), self._place)
-
-    @functools.cached_property
-    def _activations(self) -> Activations | None:
-        return Activations.load(self._file) if self._file else None
 
     def _batch(self, shape: Shape, case: Case) -> Batch:
         return make_batch(shape, case, self._place, self._activations)
@@ -194,11 +216,15 @@ class Isolated:
 def _child(pipe: Connection, contender: str, place: Place, activations: Path | None) -> None:
     if place.on_gpu:
         torch.cuda.set_device(place.device)
-    runner = Runner(contender, place, activations)
+    os.dup2(2, 1)  # what a peer prints stays out of the tables
+    runner = Runner(contender, place, Activations.load(activations) if activations else None)
     try:
         while True:
+            request = pipe.recv()
             # Plain pickle: send() would pass tensors through shared memory, which containers ration.
-            pipe.send_bytes(pickle.dumps(runner.ask(*pipe.recv())))
+            pipe.send_bytes(pickle.dumps(runner.ask(*request)))
+            if request[0] == "warm":
+                gc.freeze()  # or each later collection would walk through all that was imported
     except (EOFError, OSError, KeyboardInterrupt):  # the parent is done, or gone
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()

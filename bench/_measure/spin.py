@@ -1,9 +1,9 @@
-"""A kernel that does nothing but occupy a processor with each of its blocks."""
+"""A kernel that does nothing but occupy an SM with each of its CTAs."""
 
 import triton
 import triton.language as tl
 
-WARPS = 16  # as in a block of NCCL's. Their registers leave no room for a block of a large matmul.
+WARPS = 16  # as in a CTA of NCCL's. Their registers leave no room for a CTA of a large matmul.
 
 
 @triton.jit(do_not_specialize=["most_polls"])

@@ -36,7 +36,7 @@ class Graphed(Generic[T]):
 
 @contextlib.contextmanager
 def holding_processors(count: int, expected_seconds: float) -> Iterator[None]:
-    """Keeps `count` processors occupied from another stream, as a collective's kernel does.
+    """Keeps `count` SMs occupied from another stream, as a collective's kernel does.
 
     The body must not wait for the whole device, and loading a kernel for the first time does: warm it up before.
     """
@@ -52,7 +52,7 @@ def holding_processors(count: int, expected_seconds: float) -> Iterator[None]:
     try:
         yield
         if stream.query():
-            raise RuntimeError("the kernel that held the processors ended before the measurement did")
+            raise RuntimeError("the kernel that held the SMs ended before the measurement did")
     finally:
         stop.fill_(1)
         stream.synchronize()

@@ -1,12 +1,58 @@
-"""Time and peak memory of a training step as the tokens grow."""
+"""Time and peak memory, drawn: as bars beside the peers, and as curves over the number of tokens."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
+from .._cases import CASES, STOCK
 from .._results import FLOOR, OURS, Cell, Run
 from .._studies import MAIN, STUDIES
 from .tables import label
+
+# The panels of the bars, each with the first of its cases that the run has
+_PANELS = (("iteration", "step"), ("transformers",))
+_NAMES = {"torch": "PyTorch", "liger": "Liger", "trl": "TRL", "verl-fused": "verl's kernel", STOCK: "Transformers"}
+
+
+def bars(run: Run) -> dict[str, list[Cell]]:
+    """By title, the timed cells at the first shape, slowest first."""
+    timed = [cell for cell in run.cells if cell.ms and cell.contender != FLOOR]
+    found, shape = {}, None
+    for choices in _PANELS:
+        for name in choices:
+            cells = [c for c in timed if CASES[c.case].peer_case == name and c.study in (MAIN, "interfaces")]
+            shape = shape or (cells[0].shape if cells else None)
+            if rows := {(cell.case, cell.contender): cell for cell in cells if cell.shape == shape}:
+                found[CASES[name].title] = sorted(rows.values(), key=lambda cell: -(cell.ms or 0))
+                break
+    return found
+
+
+def plot_bars(run: Run, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = bars(run)
+    if not panels:
+        raise ValueError("--bars needs timed cells of iteration, step or transformers, and this run has none")
+    heights = [len(cells) for cells in panels.values()]
+    figure = Figure(figsize=(8.5, 0.5 + 0.45 * len(panels) + 0.26 * sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), 2, sharey="row", squeeze=False, height_ratios=heights)
+    for (title, cells), (time, memory) in zip(panels.items(), grid, strict=True):
+        names = [_NAMES.get(cell.contender) or label(run, cell.case, cell.contender) for cell in cells]
+        colors = ["#1f6feb" if cell.contender == OURS else "#9aa4af" for cell in cells]
+        gib = [(cell.peak_mib or 0.0) / 1024 for cell in cells]
+        for axes, values, unit in ((time, [cell.ms for cell in cells], "%.0f ms"), (memory, gib, "%.1f GiB")):
+            axes.bar_label(axes.barh(names, values, color=colors), fmt=unit, padding=3)
+            axes.margins(x=0.2)
+            axes.spines[:].set_visible(False)
+            axes.tick_params(left=False, bottom=False, labelbottom=False)
+        time.invert_yaxis()
+        time.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        memory.set_title("Peak memory", loc="left", fontsize=10, fontweight="bold")
+    shape = cells[0].shape
+    head = f"{shape.model.title()}'s head" if shape.model else f"H={shape.hidden}, V={shape.vocab}"
+    figure.suptitle(f"{head}, {shape.tokens} tokens, {run.hardware.name}", fontsize=11)
+    figure.savefig(path, dpi=110)
 
 
 def curves(run: Run) -> dict[tuple[str, str], list[Cell]]:
@@ -24,7 +70,7 @@ def curves(run: Run) -> dict[tuple[str, str], list[Cell]]:
     return found
 
 
-def plot(run: Run, path: Path) -> None:
+def plot_sweep(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
     lines = curves(run)

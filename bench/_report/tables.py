@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from .._cases import CASES, Case
-from .._results import FLOOR, OURS, Cell, Run
+from .._cases import CASES
+from .._results import FLOOR, OURS, UNTRIED, Cell, Run, merge
 from .._shapes import Shape
 from .._studies import MAIN, STUDIES
 from . import verdicts
 from .markdown import table
 from .verdicts import Verdict
 
+_WORST = 10  # rows of a ranked study
+_ERRORS = {"log_probs": "Log-prob error", "entropy": "Entropy error", "d_hidden": "dH error", "d_weight": "dW error"}
 
-def render(run: Run, *, brief: bool = False) -> str:
-    sections = [_header(run), *_ours(run), *_comparisons(run), *_notes(run)]
+
+def render(*runs: Run, brief: bool = False) -> str:
+    run = merge(runs)
+    sections = [*map(_header, runs), *_ours(run), *_comparisons(run), *_notes(run)]
     if not brief:
-        sections += ["### Every cell", _every_cell(run)]
+        sections += ["### Every cell", _figures(run, run.cells, rates=True)]
     return "\n\n".join(sections) + "\n"
 
 
@@ -24,7 +28,7 @@ def _header(run: Run) -> str:
     hardware = run.hardware
     ranks = f", vocab-parallel over {hardware.ranks} ranks" if hardware.ranks > 1 else ""
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    shapes = "; ".join(map(_sizes, _shapes(cell for cell in run.cells if cell.study == MAIN)))
+    shapes = "; ".join(dict.fromkeys(_sizes(cell.shape) for cell in run.cells if cell.study == MAIN))
     lines = [
         f"- Command: `{run.command}`",
         f"- Hardware: {hardware.name}{ranks}, on {run.date}",
@@ -50,77 +54,87 @@ def _sizes(shape: Shape) -> str:
 
 
 def _ours(run: Run) -> list[str]:
+    """Each figure of logitless beside its target."""
     studies, cases = [MAIN, *(name for name, study in STUDIES.items() if not study.plotted)], list(CASES)
     cells = [cell for cell in run.cells if cell.contender == OURS and cell.study in studies]
     if not cells:
         return []
     cells.sort(key=lambda cell: (studies.index(cell.study), cases.index(cell.case)))
-    rows, outcomes = [], []
-    for cell in cells:
-        if cell.status != "ok":
-            rows.append([cell.case, _where(cell), f"**{cell.status}**", "", "", "", "", ""])
-            continue
-        duration, speed, memory = verdicts.duration(run, cell), verdicts.speed(run, cell), verdicts.memory(run, cell)
-        outputs, gradients = (verdicts.error(run, cell, gradients=which) for which in (False, True))
-        rival = verdicts.best_rival(run, cell)
-        lead = Verdict(cell.ratio, rival.ratio if rival and verdicts.judged(run) else None)
-        outcomes += [verdict.met for verdict in (duration, speed, memory, outputs, gradients, lead)]
-        rows.append(
-            [
-                cell.case,
-                _where(cell),
-                _against(duration, ".2f", ".0f"),
-                _against(speed, ".3f", ".2f"),
-                _against(memory, ".0f", ".0f"),
-                _marked(_number(outputs.value, ".1e"), outputs),
-                _marked(_number(gradients.value, ".1e"), gradients),
-                _marked(f"{rival.contender} {rival.ratio:.3f}", lead) if rival else "",
-            ]
-        )
-    head = ["Case", "Shape", "ms", "Ratio", "Extra MiB", "Output error", "Gradient error", "Best like peer"]
+    sections = []
+    ranked = [name for name, study in STUDIES.items() if study.ranked]
+    if listed := [cell for cell in cells if cell.study not in ranked]:
+        sections += ["### logitless", _verdicts(run, listed)]
+    for name in ranked:
+        if found := [cell for cell in cells if cell.study == name]:
+            found.sort(key=lambda cell: (not cell.failed, -(verdicts.lead(run, cell)[1].value or 0)))
+            sections += [f"### The worst gaps in `{name}`", _verdicts(run, found[:_WORST])]
     legend = (
         "An option's ratio is over the same call without it. Extra memory is that beyond inputs, outputs and "
         "gradients. Errors are against fp64: absolute for outputs, in relative norm for gradients."
     )
     if verdicts.judged(run):
+        met = [verdict.met for cell in cells if cell.status == "ok" for verdict in _judge(run, cell)]
         lost = sum(cell.status != "ok" for cell in cells)
-        legend += f"\n\nTargets: {outcomes.count(True)} met, {outcomes.count(False)} missed"
+        legend += f"\n\nTargets: {met.count(True)} met, {met.count(False)} missed"
         legend += f"; {lost} cell(s) have no result." if lost else "."
-    return ["### logitless", table(head, rows), legend]
+    return [*sections, legend]
+
+
+def _judge(run: Run, cell: Cell) -> list[Verdict]:
+    times = [verdicts.duration(run, cell), verdicts.speed(run, cell), verdicts.lead(run, cell)[1]]
+    return [*times, verdicts.memory(run, cell), *(verdicts.error(run, cell, gradients=x) for x in (False, True))]
+
+
+def _verdicts(run: Run, cells: Sequence[Cell]) -> str:
+    head = ["Case", "Shape", "ms", "Ratio", "Over the peer", "Extra MiB", "Output error", "Gradient error", "Peer"]
+    formats = [(".2f", ".0f"), (".3f", ".2f"), (".3f", ".2f"), (".0f", ".0f"), (".1e", ".0e"), (".1e", ".0e")]
+    rows = []
+    for cell in cells:
+        if cell.status != "ok":
+            rows.append([cell.case, _where(cell), f"**{cell.status}**", *[""] * 6])
+            continue
+        figures = [_against(verdict, *specs) for verdict, specs in zip(_judge(run, cell), formats, strict=True)]
+        rival, _ = verdicts.lead(run, cell)
+        rows.append([cell.case, _where(cell), *figures, rival.contender if rival else ""])
+    return table(head, rows)
 
 
 def _comparisons(run: Run) -> list[str]:
+    """A table for each case that has a peer or several settings, and for each study with sizes of its own."""
+    cases = list(CASES)
+    shapes = list(dict.fromkeys(cell.shape for cell in run.cells))
+    groups: dict[str, list[Cell]] = {}
+    for cell in run.cells:
+        study = STUDIES.get(cell.study)
+        if cell.contender != FLOOR and (study is None or (study.sizes and not study.ranked)):
+            groups.setdefault(f"`{study.name}`" if study else CASES[CASES[cell.case].peer_case].title, []).append(cell)
     sections = []
-    for case in CASES.values():
-        cells = [cell for cell in run.cells if cell.study == MAIN and CASES[cell.case].peer_case == case.name]
-        cells = sorted((cell for cell in cells if cell.contender != FLOOR), key=lambda cell: cell.contender != OURS)
-        if case.real_data and cells:
-            sections += [f"### {case.title}", _time_and_error(run, cells)]
-        elif any(cell.status == "ok" and cell.contender in run.peers for cell in cells):
-            sections += [f"### {case.title}", _ratios_by_shape(run, case, cells)]
+    for title, cells in groups.items():
+        cells = [cell for cell in cells if cell.status not in UNTRIED]
+        if len({cell.case for cell in cells}) > 1 or any(cell.contender != OURS for cell in cells):
+            cells.sort(key=lambda c: (cases.index(CASES[c.case].peer_case), shapes.index(c.shape), c.contender != OURS))
+            sections += [f"### {title}", _figures(run, cells)]
     return sections
 
 
-def _ratios_by_shape(run: Run, case: Case, cells: list[Cell]) -> str:
-    shapes = _shapes(cells)
-    entries = [(ours.name, OURS) for ours in CASES.values() if ours.peer_case == case.name]
-    rows = []
-    for name, contender in entries + [(case.name, peer) for peer in run.peers]:
-        found = [run.find(shape, name, contender) for shape in shapes]
-        if any(found):
-            peak = _number(found[0].peak_mib if found[0] else None, ".0f")
-            rows.append([label(run, name, contender), *map(_ratio, found), peak])
-    return table(["Ratio to the floor", *(shape.name for shape in shapes), f"Peak MiB at {shapes[0].name}"], rows)
-
-
-def _time_and_error(run: Run, cells: list[Cell]) -> str:
-    """Where contenders trade accuracy for time, the two stand side by side."""
+def _figures(run: Run, cells: Sequence[Cell], *, rates: bool = False) -> str:
+    head = ["Shape", "Case", "Contender", "ms", "Ratio", "TFLOP/s", "Tokens/s", "Peak MiB", "Most tokens"]
+    head += ["Tiles redone", "Work kept", *_ERRORS.values()]
     rows = []
     for cell in cells:
-        name = f"{OURS}, skip_mass={CASES[cell.case].skip_mass:g}" if cell.contender == OURS else cell.contender
-        figures = [_number(cell.ms, ".2f"), _ratio(cell), _number(cell.work_kept, ".3f")]
-        rows.append([name, *figures, _error(cell, "d_hidden"), _error(cell, "d_weight"), _number(cell.peak_mib, ".0f")])
-    return table(["Contender", "ms", "Ratio", "Work kept", "dH error", "dW error", "Peak MiB"], rows)
+        row = [_where(cell), cell.case, label(run, cell.case, cell.contender)]
+        if cell.status == "ok":
+            row += [_number(cell.ms, ".2f"), _number(cell.ratio, ".3f")]
+            per_second = 1e3 / cell.ms if rates and cell.ms else None
+            row += [_number(per_second and per_second * cell.flops / 1e12, ".3g")]
+            row += [_number(per_second and per_second * cell.scored_tokens, ".0f")]
+            row += [_number(cell.peak_mib, ".0f"), _number(cell.most_tokens, ".0f")]
+            row += [_number(cell.tiles_redone, ".3f"), _number(cell.work_kept, ".3f")]
+            row += [(_number(cell.errors[x], ".1e") or "not finite") if x in cell.errors else "" for x in _ERRORS]
+        else:
+            row += [cell.status, *[""] * (len(head) - 4)]
+        rows.append(row)
+    return table(head, rows)
 
 
 def _notes(run: Run) -> list[str]:
@@ -138,52 +152,24 @@ def _notes(run: Run) -> list[str]:
     return ["### Notes", "\n".join(lines)] if lines else []
 
 
-def _every_cell(run: Run) -> str:
-    head = ["Shape", "Case", "Contender", "ms", "Ratio", "TFLOP/s", "Tokens/s", "Peak MiB"]
-    head += ["Log-prob error", "Entropy error", "dH error", "dW error"]
-    rows = []
-    for cell in run.cells:
-        row = [_where(cell), cell.case, _peer_label(run, cell.case, cell.contender)]
-        if cell.status != "ok":
-            rows.append([*row, cell.status, *[""] * 8])
-            continue
-        row += [_number(cell.ms, ".2f"), _number(cell.ratio, ".3f")]
-        row += (
-            [f"{cell.flops / cell.ms / 1e9:.3g}", f"{cell.scored_tokens / cell.ms * 1e3:.0f}"] if cell.ms else ["", ""]
-        )
-        row.append(_number(cell.peak_mib, ".0f"))
-        row += [_error(cell, name) for name in ("log_probs", "entropy", "d_hidden", "d_weight")]
-        rows.append(row)
-    return table(head, rows)
-
-
-def label(run: Run, case: str, contender: str) -> str:
-    return f"{OURS}, one pass" if contender == OURS and CASES[case].one_pass else _peer_label(run, case, contender)
-
-
-def _peer_label(run: Run, case: str, contender: str) -> str:
-    less_work = CASES[case].entropy and contender in run.peers and not run.peers[contender].entropy
-    return f"{contender} (no entropy)" if less_work else contender
-
-
-def _error(cell: Cell, name: str) -> str:
-    return (_number(cell.errors[name], ".1e") or "not finite") if name in cell.errors else ""
-
-
-def _shapes(cells: Iterable[Cell]) -> list[Shape]:
-    return list(dict.fromkeys(cell.shape for cell in cells))
+def label(run: Run, name: str, contender: str) -> str:
+    case = CASES[name]
+    if contender != OURS:
+        less_work = case.entropy and contender in run.peers and not run.peers[contender].entropy
+        return f"{contender} (no entropy)" if less_work else contender
+    settings = {
+        "one pass": case.one_pass,
+        f"tolerance={case.tolerance:g}": case.tolerance,
+        f"skip_mass={case.skip_mass:g}": case.skip_mass,
+        "memory_budget": case.ample_budget,
+    }
+    return ", ".join([OURS, *(text for text, is_on in settings.items() if is_on)])
 
 
 def _where(cell: Cell) -> str:
-    return cell.shape.name if cell.study == MAIN else f"{cell.shape.name}, N={cell.shape.tokens}"
-
-
-def _ratio(cell: Cell | None) -> str:
-    if cell is None:
-        return ""
-    if cell.status != "ok":
-        return cell.status
-    return _number(cell.ratio, ".2f") or (f"{cell.ms:.2f} ms" if cell.ms else "not timed")
+    shape = cell.shape
+    is_plain = cell.study == MAIN or shape.name.startswith(f"{shape.tokens}x")
+    return shape.name if is_plain else f"{shape.name}, N={shape.tokens}"
 
 
 def _number(value: float | None, spec: str) -> str:
@@ -191,11 +177,7 @@ def _number(value: float | None, spec: str) -> str:
 
 
 def _against(verdict: Verdict, spec: str, limit_spec: str) -> str:
-    text = _number(verdict.value, spec)
-    if verdict.met is not None:
-        text += f" {'≤' if verdict.met else '>'} {_number(verdict.limit, limit_spec)}"
-    return _marked(text, verdict)
-
-
-def _marked(text: str, verdict: Verdict) -> str:
-    return text + {None: "", True: " met", False: " **missed**"}[verdict.met]
+    if verdict.value is None or verdict.limit is None:
+        return _number(verdict.value, spec)
+    sign = "≤" if verdict.value <= verdict.limit else "≈" if verdict.met else ">"
+    return f"{verdict.value:{spec}} {sign} {verdict.limit:{limit_spec}} {'met' if verdict.met else '**missed**'}"

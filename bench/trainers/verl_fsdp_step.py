@@ -30,8 +30,8 @@ from torch import Tensor
 
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.timing import MIB, burst, peak_bytes
+from logitless.bench._measure.verl import ppo_batch, ppo_loss
 from logitless.bench._report.markdown import table
-from logitless.bench.trainers._verl_batch import ppo_batch
 
 # In this order, since the adapter stays on once it has been imported.
 PATHS: dict[str, dict[str, Any]] = {
@@ -78,11 +78,13 @@ def build_engine(checkpoint: str, strategy: str, attention: str, settings: dict[
 
 def build_batch(engine: Any, args: argparse.Namespace) -> Any:
     """One micro-batch, with the flags that verl's TrainingWorker would add."""
+    torch.manual_seed(1 + dist.get_rank())
+    vocab = engine.model_config.hf_config.vocab_size
     return ppo_batch(
-        args.samples,
-        args.length,
-        engine.model_config.hf_config.vocab_size,
-        args.prompt_share,
+        torch.randint(vocab, (args.samples, args.length)),
+        max(1, int(args.prompt_share * args.length)),
+        vocab,
+        temperature=0.8,
         use_dynamic_bsz=False,
         micro_batch_size_per_gpu=args.samples,
         use_remove_padding=engine.use_remove_padding,
@@ -92,11 +94,7 @@ def build_batch(engine: Any, args: argparse.Namespace) -> Any:
 
 def measure(engine: Any, batch: Any, seconds: float, place: Place) -> dict[str, float]:
     """The first step's loss and gradient norm are there to show that every path did the same work."""
-    from verl.workers.config import ActorConfig
-    from verl.workers.utils.losses import ppo_loss
-
-    actor = ActorConfig(strategy="fsdp", rollout_n=1, use_dynamic_bsz=True, entropy_coeff=0.01)
-    step = partial(engine.train_batch, batch, partial(ppo_loss, config=actor))
+    step = partial(engine.train_batch, batch, ppo_loss("fsdp"))
     with engine.train_mode():
         first = step()  # compiles, and makes the optimizer's state
         engine.optimizer_zero_grad()

@@ -55,7 +55,10 @@ def test_only_scored_tokens_are_loaded(tmp_path):
         (lambda x: x | {"labels": torch.full((24,), -100)}, "no token is scored"),
         (lambda x: x | {"weight": x["weight"].to(torch.int8)}, "weight is torch.int8"),
         (lambda x: x | {"hidden": x["hidden"] / 0}, "hidden has a NaN or an inf"),
-        (lambda x: torch.nn.Linear(2, 2), "does not open as a file of tensors"),
+        (lambda x: torch.nn.Linear(2, 2), "more than plain tensors (torch.nn.modules.linear.Linear)"),
+        (lambda x: x | {"labels": x["labels"].numpy()}, "numpy.ndarray"),
+        (lambda x: x | {"weight": x["weight"].to("meta")}, "weight was on the meta device"),
+        (lambda x: x | {"labels": None}, "'labels' is missing or None"),
     ],
 )
 def test_a_wrong_batch_is_refused_with_the_reason(tmp_path, capsys, change, words):
@@ -70,8 +73,31 @@ def test_a_wrong_batch_is_refused_with_the_reason(tmp_path, capsys, change, word
 def test_a_file_that_was_cut_short_is_refused(tmp_path, kept_bytes):
     path = saved(tmp_path, peaked())
     path.write_bytes(path.read_bytes()[:kept_bytes])
-    with pytest.raises(ValueError, match="batch.pt, which does not open as a file of tensors"):
+    with pytest.raises(ValueError, match="batch.pt, where the file is cut short"):
         Activations.load(path)
+
+
+def test_a_mask_or_a_bias_of_none_is_no_mask_or_bias(tmp_path):
+    assert len(Activations.load(saved(tmp_path, peaked() | {"mask": None, "bias": None})).labels) == 24
+
+
+def test_a_widened_head_has_the_same_logits_from_columns_that_are_all_in_use(tmp_path, device):
+    narrow = Activations.load(saved(tmp_path, peaked()))
+    wide = narrow.widened(64, device)
+    assert wide.hidden.shape == (24, 64) and wide.weight.shape == (2048, 64) and wide.hidden.abs().amax(0).min() > 0.1
+    logits, same = (x.hidden.cpu().double() @ x.weight.cpu().double().T for x in (narrow, wide))
+    assert (same - logits).norm() < 0.01 * logits.norm()
+
+
+def test_each_width_is_a_shape_of_its_own(tmp_path, capsys):
+    data = ("--activations", saved(tmp_path, peaked()), "--widths")
+    _, run = bench(tmp_path, "--cases", "forward", "--contenders", "logitless", data=(*data, "16,32"))
+    ours = [cell for cell in run.cells if cell.contender == "logitless"]
+    assert [cell.shape.name for cell in ours] == ["real-16", "real-32"] and "widened from H = 16" in ours[1].shape.data
+    assert all(cell.errors["log_probs"] < 2e-4 for cell in ours)
+    with pytest.raises(SystemExit, match="2"):
+        bench(tmp_path, data=(*data, "8"))
+    assert "--widths got 8, and the head's H is 16" in capsys.readouterr().err
 
 
 def test_each_rank_gets_its_rows_and_the_tokens_repeat(tmp_path):
@@ -99,7 +125,7 @@ def test_the_error_of_dw_on_real_data_is_that_of_the_whole_gradient(tmp_path):
 
 def test_sparse_reports_time_work_and_error_beside_the_peers(tmp_path, capsys):
     data = ("--activations", saved(tmp_path, peaked()), "--tokens", 32)
-    status, run = bench(tmp_path, "--cases", "skipping", "--contenders", "logitless,torch,cut-cross-entropy", data=data)
+    status, run = bench(tmp_path, "--cases", "skipping", "--contenders", "logitless,torch", data=data)
     shape = Shape("real-16", 32, 16, 2048, data="the activations in batch.pt, 24 tokens")
     assert status == 0 and {cell.shape for cell in run.cells} == {shape}
     for case in ("sparse", "sparse-0.001", "sparse-off"):
@@ -111,9 +137,9 @@ def test_sparse_reports_time_work_and_error_beside_the_peers(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "- Data: the activations in batch.pt, 24 tokens" in output
     rows = output.split("on real activations")[1].split("###")[0].strip().splitlines()[2:]
-    ours = [f"logitless, skip_mass={mass}" for mass in (0.01, 0.001, 0)]
-    assert [row.split("|")[1].strip() for row in rows] == [*ours, "cut-cross-entropy", "torch"]
-    assert rows[0].split("|")[4].strip() == "0.125"
+    ours = ["logitless, skip_mass=0.01", "logitless, skip_mass=0.001", "logitless"]
+    assert [row.split("|")[3].strip() for row in rows] == [*ours, "torch"]
+    assert "| 0.125 " in rows[0]
 
 
 def tiny_model(folder, kind, chat=True, **config):

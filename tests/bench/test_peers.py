@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from logitless.bench._cases import CASES
 from logitless.bench._measure import calls
@@ -14,7 +15,7 @@ from logitless.bench._shapes import Shape
 HEAD = Shape("head", 128, 128, 512)
 WITH_TEACHER = Shape("with a teacher", 128, 128, 512, teacher_hidden=256)
 # Without a GPU the others need a compiler or a process group, or cannot run at all.
-NAMES = list(PEERS) if torch.cuda.is_available() else ["torch", "trl"]
+NAMES = list(PEERS) if torch.cuda.is_available() else ["torch", "torch-chunked", "trl"]
 CELLS = [
     (name, case)
     for name in NAMES
@@ -28,6 +29,8 @@ def test_a_peer_agrees_with_fp64(name, case_name, device):
     case, place = CASES[case_name], Place(device)
     if obstacle := calls.obstacle(name, case, place):
         pytest.skip(obstacle.detail)
+    if name == "torch-chunked" and torch.__version__ < "2.13":
+        pytest.skip("needs torch 2.13")
     batch = make_batch(WITH_TEACHER if case.has_teacher else HEAD, case, place)
     results = calls.make_call(name, case, batch, place)()
     answer = Reference(batch, place).answer(entropy=PEERS[name].entropy, d_weight=True)
@@ -37,11 +40,13 @@ def test_a_peer_agrees_with_fp64(name, case_name, device):
     assert all(error < (0.05 if key.startswith("d_") else 0.15) for key, error in found.items()), found
 
 
-def test_the_floor_of_a_teacher_is_four_matmuls(device):
-    from torch.utils.flop_counter import FlopCounterMode
-
-    case, place = CASES[CASES["jsd-one-pass"].floor], Place(device)
-    call = calls.make_call("floor", case, make_batch(WITH_TEACHER, case, place), place)
+@pytest.mark.parametrize(
+    ("name", "matmuls"), [("jsd-one-pass", 5), ("tolerance-iteration", 5), ("transformers-lora", 2), ("megatron", 3)]
+)
+def test_the_floor_is_the_matmuls_that_the_result_needs(name, matmuls, device):
+    case, place = CASES[CASES[name].floor], Place(device)
+    shape = WITH_TEACHER if case.has_teacher else HEAD  # the teacher is twice as wide
+    call = calls.make_call("floor", case, make_batch(shape, case, place), place)
     with FlopCounterMode(display=False) as counter:
         call()
-    assert counter.get_total_flops() == case.flops(WITH_TEACHER) == 2 * 128 * 512 * (3 * 128 + 256)
+    assert counter.get_total_flops() == CASES[name].flops(shape) == matmuls * 2 * 128 * 128 * 512

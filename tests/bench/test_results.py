@@ -2,15 +2,16 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 
 from logitless.bench.__main__ import main
 from logitless.bench._report.tables import render
-from logitless.bench._results import load, save
+from logitless.bench._results import load, merge, save
 from tests.bench.support import ROOT, SAMPLE, python
 
-PUBLISHED = ROOT / "docs/benchmarks.json"
+PUBLISHED = sorted(ROOT.glob("docs/**/*.json"))
 
 
 def test_the_version_1_sample_opens_and_renders(capsys):
@@ -24,6 +25,27 @@ def test_a_saved_run_loads_as_it_was(tmp_path):
     save(load(SAMPLE), tmp_path / "run.json")
     assert load(tmp_path / "run.json") == load(SAMPLE)
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_runs_are_shown_together_and_a_cell_that_was_tried_again_has_its_last_result(tmp_path, capsys):
+    first = load(SAMPLE)
+    a, b, c = [cell for cell in first.cells if cell.contender == "logitless" and cell.ms][:3]
+    again = [replace(a, times_ms=[123.45], floor_ms=100.0), replace(b, status="not run"), replace(c, status="failed")]
+    second = replace(first, command="the second command", peers={}, cells=[*again, replace(a, case="iteration")])
+    merged = merge([first, second])
+    assert len(merged.cells) == len(first.cells) + 1 and merged.peers == first.peers
+    assert [merged.find(x.shape, x.case, x.contender, x.study) for x in (a, b, c)] == [again[0], b, again[2]]
+
+    save(second, tmp_path / "second.json")
+    assert main(["--load", str(SAMPLE), str(tmp_path / "second.json")]) == 0
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in (first.command, second.command, "123.45"))
+
+
+def test_runs_on_different_cards_are_not_mixed(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--load", str(SAMPLE), str(PUBLISHED[0])])
+    assert "whose times do not compare" in capsys.readouterr().err
 
 
 def test_added_keys_are_ignored(tmp_path):
@@ -57,7 +79,7 @@ def keys(data, path=()):
             yield from keys(value, (*path, key))
 
 
-@pytest.mark.parametrize("stored", [SAMPLE, PUBLISHED], ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", [SAMPLE, *PUBLISHED], ids=lambda path: path.name)
 def test_a_stored_run_opens_whole(stored, tmp_path):
     run, data = load(stored), json.loads(stored.read_bytes())
     save(run, tmp_path / "again.json")
@@ -105,10 +127,11 @@ def damaged(data, path, value, file):
     ("path", "value", "words"),
     [
         (("hardware", "name"), REMOVED, "hardware.name is missing"),
-        (("seconds",), None, "seconds is null, and should be a finite number"),
-        (("cells", 1, "times_ms", 0), "3.5", 'cells[1].times_ms[0] is "3.5"'),
+        (("seconds",), None, "seconds is null. Input should be a valid number"),
+        (("cells", 1, "times_ms", 0), "3,5", 'cells[1].times_ms[0] is "3,5". Input should be a valid number'),
+        (("cells", 1, "floor_ms"), float("nan"), "cells[1].floor_ms is NaN. Input should be a finite number"),
         (("cells", 2, "shape", "tokens"), -1, "cells[2].shape.tokens is -1"),
-        (("peers", "torch", "entropy"), 1, "peers.torch.entropy is 1, and should be true or false"),
+        (("peers", "torch", "entropy"), 2, "peers.torch.entropy is 2. Input should be a valid boolean"),
         (("cells", 3, "case"), "newer", "cells[3].case is 'newer', which this logitless does not know"),
     ],
 )
@@ -120,11 +143,13 @@ def test_damage_is_named_by_file_and_key(tmp_path, capsys, path, value, words):
     assert str(file) in message and words in message
 
 
+@pytest.mark.slow
 def test_any_damage_to_any_key_either_renders_or_is_named(tmp_path):
-    data = json.loads(PUBLISHED.read_bytes())
+    data = json.loads(SAMPLE.read_bytes())
+    data["hardware"]["device"] = "cuda"  # so that targets are judged
     data["peers"] = {"torch": data["peers"]["torch"]}
-    steps = [cell for cell in data["cells"] if cell["case"] == "step" and cell["shape"]["name"] == "B"]
-    data["cells"] = [cell for cell in steps if cell["contender"] in ("logitless", "torch")]
+    steps = [cell for cell in data["cells"] if cell["case"] == "step"]
+    data["cells"] = [next(cell for cell in steps if cell["contender"] == name) for name in ("logitless", "torch")]
     for path, original in keys(data):
         for value in (REMOVED, None, "text", 0, -1, 10**400, float("nan"), True, [], [None], {}):
             file = damaged(data, path, value, tmp_path / "run.json")

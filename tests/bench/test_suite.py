@@ -13,6 +13,7 @@ from logitless.bench import demo
 from logitless.bench.__main__ import main
 from logitless.bench._cases import CASES
 from logitless.bench._measure import calls, peers, timing
+from logitless.bench._measure.interfaces import INTERFACES
 from logitless.bench._measure.peer_calls import plain_log_probs
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.plan import plan
@@ -20,9 +21,11 @@ from logitless.bench._measure.runner import Check, Isolated, Runner
 from logitless.bench._results import Failure, load
 from logitless.bench._shapes import GPU_SHAPES, SHAPES, Shape
 from logitless.bench._studies import STUDIES
-from tests.bench.support import CPU, QUICK, TINY, TINY_TEACHER, bench, python
+from tests.bench.support import CPU, QUICK, TINY, TINY_TEACHER, bench, needs_speed_options, python
 
 BOTH_SHAPES = ["--shapes", f"{TINY.name},{TINY_TEACHER.name}"]
+GROUPS = ["targets", "options", "skipping", "teacher"]
+AT_ANY_HEAD = [name for name, study in STUDIES.items() if not study.sizes]
 
 
 def check_accuracy(run):
@@ -30,10 +33,12 @@ def check_accuracy(run):
     fields = {"sum-p-squared": "sum_p_squared", "score-ids": "scores", "top-64": "top_log_probs"}
     fields |= {"logsumexp": "logsumexp", "mean-logit": "mean_logit"}
     ours = [cell for cell in run.cells if cell.contender == "logitless"]
-    assert {cell.case for cell in ours} >= {name for name, case in CASES.items() if case.group and not case.real_data}
+    assert {cell.case for cell in ours} >= {
+        name for name, case in CASES.items() if case.group in GROUPS and not case.real_data
+    }
     for cell in ours:
         case = CASES[cell.case]
-        if (case.graphed or case.held_processors) and not torch.cuda.is_available():
+        if (case.graphed or case.held_sms) and not torch.cuda.is_available():
             assert (cell.status, cell.detail) == ("skipped", "the case needs a GPU")
             continue
         assert cell.status == "ok", cell
@@ -50,12 +55,14 @@ def check_accuracy(run):
                 assert error < (4e-3 if name.startswith("d_") else 2e-4), cell
 
 
+@pytest.mark.slow
 def test_every_case_is_timed_and_agrees_with_fp64(tmp_path):
     path = tmp_path / "run.json"
-    table = python("-m", "logitless.bench", *QUICK, *BOTH_SHAPES, "--contenders", "logitless", "--json", str(path))
+    flags = ["--cases", ",".join(GROUPS + AT_ANY_HEAD), "--contenders", "logitless", "--json", str(path)]
+    table = python("-m", "logitless.bench", *QUICK, *BOTH_SHAPES, *flags)
     run = load(path)
     check_accuracy(run)
-    assert {cell.study for cell in run.cells} == {"main", *STUDIES}
+    assert {cell.study for cell in run.cells} == {"main", *AT_ANY_HEAD}
     ran = [cell for cell in run.cells if cell.status == "ok"]
     assert all((cell.ms is None) == (cell.study == "memory") for cell in ran)
     assert all((cell.ratio is None) == (cell.study in ("memory", "first-step")) for cell in ran)
@@ -63,16 +70,74 @@ def test_every_case_is_timed_and_agrees_with_fp64(tmp_path):
     assert ("No GPU was used" in table) != torch.cuda.is_available()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="each rank needs its own GPU")
 def test_torchrun_measures_the_vocab_parallel_op(tmp_path):
     path = tmp_path / "run.json"
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    flags = ["--cases", "targets,options,skipping,teacher", "--contenders", "logitless,torch", "--json", str(path)]
+    flags = ["--cases", ",".join(GROUPS), "--contenders", "logitless,torch", "--json", str(path)]
     table = python(*launcher, "--nproc-per-node", "2", "-m", "logitless.bench", *QUICK, *BOTH_SHAPES, *flags)
     run = load(path)
     check_accuracy(run)
     assert table.count("vocab-parallel over 2 ranks") == 1
     assert run.find(TINY, "step", "torch").detail == "has no vocab-parallel form"
+
+
+@pytest.mark.slow
+def test_the_untuned_calls_of_the_op_agree_with_fp64_and_so_does_plain_pytorch(tmp_path):
+    cases = ["iteration", "frozen-log-probs", "unfused", "fp32", "support-step", "short-step"]
+    flags = ("--cases", ",".join(cases), "--contenders", "logitless,torch")
+    status, run = bench(tmp_path, *flags, data=("--shapes", "8x16x640"))  # more rows than support_ids has
+    assert status == 0
+    for name in cases:
+        ours, plain = (run.find(run.cells[0].shape, name, contender) for contender in ("logitless", "torch"))
+        assert ours.ratio > 0 and plain.floor_ms == ours.floor_ms
+        assert ours.errors.keys() == plain.errors.keys() >= {"log_probs", "d_hidden"}
+        assert ("d_weight" in ours.errors) == (name != "frozen-log-probs")
+        assert max(ours.errors.values()) < (1e-4 if name == "fp32" else 4e-3), ours
+        assert max(plain.errors.values()) < (1e-4 if name == "fp32" else 0.1), plain
+
+
+@needs_speed_options
+def test_tolerance_is_timed_with_its_share_of_tiles_and_its_error_beside_a_peers(tmp_path, capsys):
+    flags = ("--cases", "tolerance,tolerance-iteration", "--contenders", "logitless,torch", "--brief")
+    status, run = bench(tmp_path, *flags, data=("--shapes", "8x64x1024"))
+    ours = [cell for cell in run.cells if cell.contender == "logitless"]
+    assert status == 0 and len(ours) == 4
+    for cell in ours:
+        assert cell.ratio > 0 and 0 <= cell.tiles_redone <= 1 and cell.errors["log_probs"] < 0.02, cell
+        assert (cell.work_kept is not None) == (cell.case == "tolerance-sparse-random")
+    forward = capsys.readouterr().out.split("### Forward\n")[1].split("###")[0]
+    assert all(text in forward for text in ("Tiles redone", "Log-prob error", "tolerance=0.01", "| torch"))
+
+
+@pytest.mark.slow
+def test_cells_spread_over_processes_are_all_measured(tmp_path):
+    path = tmp_path / "run.json"
+    flags = ["--shapes", TINY.name, "--cases", "forward,step", "--contenders", "logitless,torch", "--json", path]
+    python("-m", "logitless.bench", *QUICK, *flags)
+    cells = [cell for cell in load(path).cells if cell.contender != "floor"]
+    assert len(cells) == 4 and all(cell.ratio > 0 and cell.errors["log_probs"] < 0.1 for cell in cells)
+
+
+def test_progress_names_each_heat_and_the_time_left(tmp_path, capsys):
+    bench(tmp_path, "--cases", "forward,step", "--contenders", "torch")
+    first, second, last = [line for line in capsys.readouterr().err.splitlines() if line.startswith("[")]
+    assert first.endswith("32 tokens: forward") and "s left" in second and last.startswith(f"[{'#' * 20}]")
+
+
+@pytest.mark.parametrize(("error", "found"), [(MemoryError(), 5 * 4096), (KeyError("a fault"), "failed")])
+def test_the_largest_batch_is_the_last_that_does_not_run_out_of_memory(monkeypatch, error, found):
+    def step(batch, place):
+        if len(batch.labels) > 5 * 4096:
+            raise error
+
+    fractions = []
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fractions.append)
+    monkeypatch.setattr(calls, "_two_pass", step)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it takes seconds in a process that has run many tests
+    answer = Runner("logitless", CPU).ask("most_tokens", Shape("narrow", 1, 1, 1), "step")
+    assert getattr(answer, "status", answer) == found and fractions == [0.5, 1.0]
 
 
 def test_a_peer_is_checked_against_the_work_that_it_does(tmp_path, monkeypatch):
@@ -116,7 +181,7 @@ def install_peer(monkeypatch, error, after=0):
 )
 def test_a_failing_peer_is_a_labelled_cell(tmp_path, monkeypatch, capsys, error, after, label):
     install_peer(monkeypatch, error, after)
-    status, run = bench(tmp_path, "--cases", "forward", "--contenders", "torch,trl", "--brief")
+    status, run = bench(tmp_path, "--cases", "forward", "--contenders", "torch,trl")
     assert status == 0
     assert run.find(TINY, "forward", "trl").status == label
     assert run.find(TINY, "forward", "torch").ratio > 0
@@ -151,6 +216,7 @@ def test_cells_past_the_time_limit_are_labelled(tmp_path):
     assert {cell.status for cell in run.cells} == {"not run"}
 
 
+@pytest.mark.slow
 def test_a_child_that_dies_is_started_again_and_one_that_hangs_is_not():
     runner = Isolated("torch", CPU, timeout=200)
     try:
@@ -193,14 +259,14 @@ def test_peak_memory_is_the_most_held_at_once(device):
 
 def test_flops_count_only_the_work_that_is_needed():
     matmul = 2 * 32 * 16 * 96
-    expected = {"forward": 1, "step": 3, "one-pass": 3, "masked": 1.5, "zero-grad": 2, "frozen": 2}
+    expected = {"forward": 1, "step": 3, "one-pass": 3, "masked": 1.5, "zero-grad": 2, "frozen": 2, "iteration": 5}
     assert {name: CASES[name].flops(TINY) / matmul for name in expected} == expected
     assert CASES["masked"].scored(TINY) == 16
     assert CASES["jsd"].flops(TINY_TEACHER) == 3 * matmul + 2 * 32 * 24 * 96
 
 
 def test_the_cells_that_targets_rest_on_come_first():
-    names = [name for name, case in CASES.items() if case.group] + list(STUDIES)
+    names = [name for name, case in CASES.items() if case.group in GROUPS] + AT_ANY_HEAD
     first, *rest = plan(GPU_SHAPES, names, ["logitless", "torch", "liger", "quack"], rounds=3)
     assert [heat.shape.name for heat in first[:12]] == list("AABBCCDDEEFG")
     assert [heat.cells[0].study for heat in first].count("main") == 12
@@ -244,6 +310,19 @@ def test_what_a_study_runs(study, heads, tokens, contenders):
         assert heat.floor is None or heat.floor.case == heat.cells[1].case  # so it runs under the same conditions
 
 
+def test_every_call_in_the_studies_of_interfaces_is_timed_in_the_same_rounds_as_what_a_user_has():
+    (heats,) = plan(SHAPES[:1], ["interfaces", "whole", "wide"], ["logitless", *peers.PEERS], rounds=3)
+    for heat in heats:
+        present = {(cell.case, cell.contender) for cell in heat.cells}
+        ours = [CASES[cell.case] for cell in heat.cells if cell.contender == "logitless"]
+        assert ours and all((case.peer_case, case.stock) in present for case in ours)
+    wide = [heat for heat in heats if heat.cells[0].study == "wide"]
+    assert min(heat.shape.tokens for heat in wide) == 256
+    assert all({CASES[cell.case].interface for cell in heat.cells} == {"op", *INTERFACES} for heat in wide)
+    (on_a_cpu,) = plan([TINY], ["interfaces", "wide"], ["logitless"], rounds=3, on_gpu=False)
+    assert {heat.shape for heat in on_a_cpu} == {TINY}
+
+
 def test_the_first_step_is_one_call_with_an_empty_cache(tmp_path, monkeypatch):
     seen = []
 
@@ -278,6 +357,9 @@ def test_the_first_step_is_one_call_with_an_empty_cache(tmp_path, monkeypatch):
         ("--model any --tokens 0", "--tokens got 0"),
         ("--save-activations a.pt", "give --model too"),
         ("--model any --save-activations a.pt --json ./a.pt", "would overwrite the activations"),
+        ("--widths 4096", "with --model or --activations"),
+        ("--model any --widths wide", "--widths got 'wide'"),
+        ("--bars run.txt", "--bars got run.txt"),
         ("--rounds 0", "--rounds got 0"),
         ("--seconds nan", "--seconds got nan"),
         ("--json no/such/run.json", "a folder that exists"),
@@ -291,6 +373,7 @@ def test_bad_flags_are_refused_before_any_work(capsys, flags, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_pytest_bench_saves_a_run(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark turns itself off in a worker
     pytest.importorskip("pytest_benchmark")
