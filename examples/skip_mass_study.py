@@ -1,7 +1,7 @@
-"""Is `skip_mass` safe to train with? Trains a small Llama with AdamW in six ways, and compares the results.
+"""Are `skip_mass` and `tolerance` safe to train with? Trains a small Llama with AdamW in several ways, and compares.
 
-`skip_mass` takes most from the gradients of rare tokens' rows, and Adam magnifies small gradients, so the tables
-watch those rows. The text is the source of Python's standard library. There are three stages:
+`skip_mass` takes most from the gradients of rare tokens' rows, and `tolerance` adds most noise to them. Adam magnifies
+small gradients, so the tables watch those rows. The text is the source of Python's standard library. The stages are:
 
     pretrain   from scratch
     sft        write a function's docstring, from the code before it
@@ -9,18 +9,21 @@ watch those rows. The text is the source of Python's standard library. There are
 
 Every arm of a stage starts from the exact arm's model of the stage before, and sees the same batches. The control is
 the exact arm from weights nudged by one part in a thousand: a difference no larger than the control's means nothing.
-The default sizes are meant for a GPU. Without a network, give --tokenizer a folder, or a number.
+The default sizes are meant for a GPU. Without a network, run with --prepare elsewhere and copy the folder.
 """
 
 import argparse
 import json
+import multiprocessing
 import re
 import sysconfig
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
 import torch
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
@@ -33,19 +36,21 @@ IGNORE = -100
 RARE = 5  # a rare token is a label 1 to this many times in pretraining; an unseen one never is
 GROUP = 8  # samples for each prompt in the policy stage
 NUDGE = 1e-3
+TOKENS = "tokens.npz"
 DOCSTRING = re.compile(r'def \w+\([^)]*\)[^:\n]*:\n\s*"""(.+?""")', re.DOTALL)
 LEGEND = f"""
 loss, entropy: means over held-out tokens. reward: the mean over held-out prompts.
 rare, unseen: tokens that were a label 1 to {RARE} times in pretraining, or never.
 log p: their mean log-probability as held-out labels. norm: the mean norm of their rows of the output weight.
 dW error: the relative error of the arm's gradient of that weight on one held-out batch, at the end.
+log p error: the largest of its log-probs on that batch. It is 0 where `tolerance` does not apply, as on a CPU.
 A model that is still unsure of most tokens leaves little to skip. Its skip arms then have an error near 0."""
 
 Head = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden, weight, labels) -> log-probs, 0 where ignored
 
 
-def without_logits(hidden: Tensor, weight: Tensor, labels: Tensor, skip_mass: float = 0.0) -> Tensor:
-    return linear_logprobs(hidden, weight, labels, entropy=False, skip_mass=skip_mass).log_probs
+def without_logits(hidden: Tensor, weight: Tensor, labels: Tensor, **options: float) -> Tensor:
+    return linear_logprobs(hidden, weight, labels, entropy=False, **options).log_probs
 
 
 def bf16_logits(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -70,6 +75,8 @@ ARMS: dict[str, Head] = {
     "skip-0.001": partial(without_logits, skip_mass=0.001),
     "skip-0.01": partial(without_logits, skip_mass=0.01),
     "mixed-0.01": mostly_skipping,
+    "tolerance": partial(without_logits, tolerance=0.01),
+    "both": partial(without_logits, tolerance=0.01, skip_mass=0.001),
 }
 
 
@@ -91,8 +98,8 @@ class Stage(NamedTuple):
     learning_rate: float
 
 
-def load_stages(args: argparse.Namespace) -> tuple[list[Stage], int]:
-    """The three stages and the vocabulary's size. Pretraining, fine-tuning and evaluation share no file."""
+def tokenize(args: argparse.Namespace, path: Path) -> None:
+    """Saves the examples of every stage. Pretraining, fine-tuning and evaluation share no file."""
     root = Path(sysconfig.get_path("stdlib"))
     packages = [folder for folder in root.iterdir() if (folder / "__init__.py").exists()]
     paths = sorted([*root.glob("*.py"), *(path for package in packages for path in package.rglob("*.py"))])
@@ -111,17 +118,17 @@ def load_stages(args: argparse.Namespace) -> tuple[list[Stage], int]:
     def encode(texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
 
-    def shuffled(ids: Tensor, labels: Tensor) -> Examples:
-        if not len(ids):
+    def shuffled(examples: Tensor) -> numpy.ndarray:
+        if not len(examples):
             raise SystemExit(f"--files {args.files} leaves a stage without examples. Use more files")
-        return Examples(ids.to(args.device), labels.to(args.device)).take(torch.randperm(len(ids), generator=random))
+        return examples[torch.randperm(len(examples), generator=random)].int().numpy()
 
-    def windows(texts: list[str]) -> Examples:
+    def windows(texts: list[str]) -> numpy.ndarray:
         stream = torch.tensor([token for ids in encode(texts) for token in ids])
-        ids = stream.unfold(0, args.length + 1, args.length)
-        return shuffled(ids, ids)
+        return shuffled(stream.unfold(0, args.length + 1, args.length))
 
-    def docstrings(texts: list[str]) -> Examples:
+    def docstrings(texts: list[str]) -> numpy.ndarray:
+        """[examples, 2, length + 1]: ids and labels."""
         half = args.length // 2
         matches = [match for text in texts for match in DOCSTRING.finditer(text)]
         prompts = encode([match.string[max(0, match.start(1) - 16 * half) : match.start(1)] for match in matches])
@@ -130,7 +137,27 @@ def load_stages(args: argparse.Namespace) -> tuple[list[Stage], int]:
             if len(prompt) >= half:
                 ids.append((prompt[-half:] + response + [0] * args.length)[: args.length + 1])
                 labels.append(([IGNORE] * half + response + [IGNORE] * args.length)[: args.length + 1])
-        return shuffled(torch.tensor(ids), torch.tensor(labels))
+        return shuffled(torch.tensor(list(zip(ids, labels, strict=True))))
+
+    tasks = {"tasks": docstrings(tuning), "held_out_tasks": docstrings(held_out)}
+    text = {"text": windows(pretraining), "held_out_text": windows(held_out)}
+    draft = path.with_suffix(".new.npz")
+    made_with = json.dumps(text_settings(args))
+    numpy.savez_compressed(draft, **tasks, **text, vocab_size=tokenizer.get_vocab_size(), made_with=made_with)
+    draft.replace(path)
+
+
+def text_settings(args: argparse.Namespace) -> dict[str, object]:
+    return {name: getattr(args, name) for name in ("tokenizer", "files", "length")}
+
+
+def load_stages(args: argparse.Namespace) -> tuple[dict[str, Stage], Tensor]:
+    """The three stages, and how often each token of the vocabulary is a label in pretraining."""
+    saved = numpy.load(args.folder / TOKENS)
+
+    def examples(name: str) -> Examples:
+        ids = torch.from_numpy(saved[name]).to(args.device, torch.int64)
+        return Examples(ids, ids) if ids.dim() == 2 else Examples(*ids.unbind(1))
 
     def stage(name: str, train: Examples, test: Examples, steps: int, batch: int, learning_rate: float) -> Stage:
         seeded, count = torch.Generator().manual_seed(args.seed), len(train.ids)
@@ -138,13 +165,12 @@ def load_stages(args: argparse.Namespace) -> tuple[list[Stage], int]:
         order = torch.cat(epochs)[: steps * batch].view(steps, batch).to(args.device)
         return Stage(name, train, test.take(slice(args.held_out)), order, learning_rate)
 
-    tasks, held_out_tasks = docstrings(tuning), docstrings(held_out)
-    stages = [
-        stage("pretrain", windows(pretraining), windows(held_out), args.pretrain_steps, args.batch, args.lr),
-        stage("sft", tasks, held_out_tasks, args.sft_steps, args.batch, args.lr / 10),
-        stage("policy", tasks, held_out_tasks, args.policy_steps, args.prompts, args.lr / 30),
-    ]
-    return stages, tokenizer.get_vocab_size()
+    text, tasks, held_out_tasks = examples("text"), examples("tasks"), examples("held_out_tasks")
+    pretrain = stage("pretrain", text, examples("held_out_text"), args.pretrain_steps, args.batch, args.lr)
+    sft = stage("sft", tasks, held_out_tasks, args.sft_steps, args.batch, args.lr / 10)
+    policy = stage("policy", tasks, held_out_tasks, args.policy_steps, args.prompts, args.lr / 30)
+    counts = text.labels[pretrain.order][..., 1:].flatten().bincount(minlength=int(saved["vocab_size"]))
+    return {each.name: each for each in (pretrain, sft, policy)}, counts
 
 
 def autocast(args: argparse.Namespace) -> torch.autocast:
@@ -196,13 +222,14 @@ def train(model: LlamaForCausalLM, head: Head, stage: Stage, args: argparse.Name
         warm_up_then_decay.step()
 
 
-def weight_grad_error(model: LlamaForCausalLM, head: Head, batch: Examples, args: argparse.Namespace) -> float:
+def head_errors(model: LlamaForCausalLM, head: Head, batch: Examples, args: argparse.Namespace) -> dict[str, float]:
     weight = model.lm_head.weight
     with autocast(args):
         hidden = hidden_states(model, batch).detach()
-        sums = [each(hidden, weight, batch.labels[:, 1:]).sum() for each in (head, without_logits)]
-    grad, exact = (torch.autograd.grad(total, weight)[0] for total in sums)
-    return ((grad - exact).norm() / exact.norm()).item()
+        log_probs = [each(hidden, weight, batch.labels[:, 1:]) for each in (head, without_logits)]
+    grad, exact = (torch.autograd.grad(each.sum(), weight)[0] for each in log_probs)
+    errors = {"dW error": (grad - exact).norm() / exact.norm(), "log p error": torch.sub(*log_probs).abs().max()}
+    return {name: error.item() for name, error in errors.items()}
 
 
 @torch.no_grad()
@@ -243,19 +270,35 @@ def new_model(vocab_size: int, args: argparse.Namespace, saved: Path | None, nud
     return model
 
 
+def run_arm(args: argparse.Namespace, name: str, start: Path | None, arm: str) -> dict[str, float]:
+    """One row of a stage's table. The arm "start" is the model before the stage."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile anew for each length of a rollout
+    stages, counts = load_stages(args)
+    stage, model = stages[name], new_model(len(counts), args, start, NUDGE if arm == "control" else 0.0)
+    if arm == "start":
+        return evaluate(model, stage, counts, args)
+    train(model, ARMS[arm], stage, args)
+    if arm == "exact":
+        torch.save(model.state_dict(), args.folder / f"{name}.pt")
+    first_batch = stage.held_out.take(slice(args.batch))
+    return evaluate(model, stage, counts, args) | head_errors(model, ARMS[arm], first_batch, args)
+
+
 def print_table(stage: Stage, rows: dict[str, dict[str, float]]) -> None:
     columns = list(rows["exact"])
     print(f"\n{stage.name}, {len(stage.order)} steps\n\n| {'arm':<10} |" + "".join(f" {c:>12} |" for c in columns))
     print(f"|{'-' * 12}|" + f"{'-' * 13}:|" * len(columns))
     for arm, row in rows.items():
-        cells = [format(row[c], ".1e" if c == "dW error" else ".4f") if c in row else "" for c in columns]
+        cells = [format(row[c], ".1e" if c.endswith("error") else ".4f") if c in row else "" for c in columns]
         print(f"| {arm:<10} |" + "".join(f" {cell:>12} |" for cell in cells), flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("folder", type=Path, help="keeps results.json and the exact arm's models; a second run adds what is missing")
+    add("folder", type=Path, help="keeps the tokens, the results and the exact arm's models; a second run resumes")
+    add("--prepare", action="store_true", help="only tokenize the text into the folder")
+    add("--jobs", type=int, default=1, help="how many arms train at once, each in a process of its own (default: 1)")
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS), help="default: all; the exact arm always runs")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     for name, default, meaning in [
@@ -280,38 +323,37 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    settings = {name: value for name, value in vars(args).items() if name not in ("folder", "arms")}
+    settings = {name: value for name, value in vars(args).items() if name not in ("folder", "arms", "prepare", "jobs")}
     path = args.folder / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {"settings": settings}
     if results["settings"] != settings:
         raise SystemExit(f"{path} is from other settings, {results['settings']}. Use those, or another folder")
     args.folder.mkdir(parents=True, exist_ok=True)
 
-    stages, vocab_size = load_stages(args)
-    pretrain = stages[0]
-    counts = pretrain.train.labels[pretrain.order][..., 1:].flatten().bincount(minlength=vocab_size)
+    if not (args.folder / TOKENS).exists():
+        tokenize(args, args.folder / TOKENS)
+    if (made_with := json.loads(str(numpy.load(args.folder / TOKENS)["made_with"]))) != text_settings(args):
+        raise SystemExit(f"{args.folder / TOKENS} is from other settings, {made_with}. Use those, or another folder")
+    if args.prepare:
+        return
+
+    stages, counts = load_stages(args)
     where = f"{torch.cuda.get_device_name()} under bf16 autocast" if args.device == "cuda" else "the CPU in fp32"
     rare, unseen = ((counts > 0) & (counts <= RARE)).sum(), (counts == 0).sum()
-    print(f"{counts.sum()} tokens of pretraining on {where}; V {vocab_size}, {rare} rare, {unseen} unseen", flush=True)
+    print(f"{counts.sum()} tokens of pretraining on {where}; V {len(counts)}, {rare} rare, {unseen} unseen", flush=True)
 
-    start = None
-    for stage in stages:
-        rows, end = results.setdefault(stage.name, {}), args.folder / f"{stage.name}.pt"
-        if "start" not in rows:
-            rows["start"] = evaluate(new_model(vocab_size, args, start), stage, counts, args)
-        for arm, head in ARMS.items():
-            if arm in rows or arm not in ("exact", *args.arms):
-                continue
-            model = new_model(vocab_size, args, start, NUDGE if arm == "control" else 0.0)
-            train(model, head, stage, args)
-            rows[arm] = evaluate(model, stage, counts, args)
-            rows[arm]["dW error"] = weight_grad_error(model, head, stage.held_out.take(slice(args.batch)), args)
-            if arm == "exact":
-                torch.save(model.state_dict(), end)
-            path.with_suffix(".new").write_text(json.dumps(results, indent=1))
-            path.with_suffix(".new").replace(path)  # so that an interrupted run loses only the arm that it was in
-        print_table(stage, rows)
-        start = end
+    start, wanted = None, [arm for arm in ("start", *ARMS) if arm in ("start", "exact", *args.arms)]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for name, stage in stages.items():
+            rows = results.setdefault(name, {})
+            arms = [arm for arm in wanted if arm not in rows]
+            found = (pool.map if args.jobs > 1 else map)(partial(run_arm, args, name, start), arms)
+            for arm, row in zip(arms, found, strict=True):
+                rows[arm] = row
+                path.with_suffix(".new").write_text(json.dumps(results, indent=1))
+                path.with_suffix(".new").replace(path)  # so that an interrupted run keeps the arms that had ended
+            print_table(stage, rows)
+            start = args.folder / f"{name}.pt"
     print(LEGEND)
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.bench.support import needs_speed_options, python
+
 pytest.importorskip("transformers")
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "skip_mass_study.py"
@@ -15,6 +17,7 @@ TINY = (
 )
 
 
+@needs_speed_options
 def test_the_study_trains_every_arm_and_resumes(tmp_path, monkeypatch, capsys):
     if not torch.cuda.is_available():  # Triton's interpreter would take minutes
         monkeypatch.setattr("logitless.ops.plan.obstacle", lambda device: "as for a user without a GPU")
@@ -32,7 +35,7 @@ def test_the_study_trains_every_arm_and_resumes(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("| skip-0.01 ") == 3
 
     start, *arms = results["pretrain"].values()
-    assert len(arms) == 6 and all(arm["loss"] < start["loss"] - 0.3 for arm in arms)
+    assert len(arms) == 8 and all(arm["loss"] < start["loss"] - 0.3 for arm in arms)
     assert all(arm["dW error"] < 0.02 for arm in arms)
     assert results["pretrain"]["control"]["loss"] != results["pretrain"]["exact"]["loss"]
     assert results["policy"]["start"]["loss"] == pytest.approx(results["sft"]["exact"]["loss"])
@@ -41,3 +44,15 @@ def test_the_study_trains_every_arm_and_resumes(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="other settings"):
         study("--seed", "1")
     assert json.loads((tmp_path / "results.json").read_text()).keys() == results.keys()
+
+
+@pytest.mark.slow
+def test_arms_train_side_by_side_on_tokens_that_were_prepared_elsewhere(tmp_path):
+    python(SCRIPT, tmp_path, *TINY.split(), "--prepare")
+    (tokens,) = tmp_path.iterdir()
+    prepared_at = tokens.stat().st_mtime_ns
+    python(SCRIPT, tmp_path, *TINY.split(), "--jobs", "2", "--arms", "control")
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert tokens.stat().st_mtime_ns == prepared_at and list(results["policy"]) == ["start", "exact", "control"]
+    assert results["pretrain"]["control"]["loss"] < results["pretrain"]["start"]["loss"] - 0.3
+    assert results["policy"]["start"]["loss"] == pytest.approx(results["sft"]["exact"]["loss"])
