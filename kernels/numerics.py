@@ -12,6 +12,7 @@ ABSENT = tl.constexpr(constants.ABSENT)
 MIN_EXPONENT = tl.constexpr(constants.MIN_EXPONENT)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in an fp32's low bits
 
 
 @triton.jit

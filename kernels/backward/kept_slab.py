@@ -11,7 +11,7 @@ from torch import Tensor
 from ..constants import SLOT_MULTIPLE, ceil_div
 from ..divergence import FORWARD_KL, Pair, compare, kind_of
 from ..forward.pair import KeptGaps
-from ..forward.reduction import KeptExponents, kept_rate
+from ..forward.reduction import KeptExponents, below_maximum
 from ..launcher import Launcher
 from ..numerics import INTERPRETED, LOG2_E, narrow
 from ..packing import Slots, of_token
@@ -107,16 +107,19 @@ def _slab_from_exponents(
         for offset in tl.static_range(0, BLOCK_COLUMNS, _RUN):
             columns = first + offset + tl.arange(0, _RUN)[None, :]
             at, inside = source * stride + columns, live & (columns < stride)
-            below = tl.load(kept.exponents + at, mask=inside, other=0).to(tl.float32)
+            below = tl.load(kept.exponents + at, mask=inside, other=0)
+            if kept.steps is None:
+                below = below.to(tl.float32)
+                x = m + below / rate
+            else:
+                in_logits = below_maximum(below, rate, kept.steps, softcap)
+                below, x = in_logits * rate, m + in_logits
             if gaps is not None:
                 gap = tl.load(gaps.gaps + at, mask=inside, other=0).to(tl.float32)
                 center = _spread(gaps.centers, source, live, first + offset, m_stride, PIECE_WIDTH, _RUN)
                 if KIND == FORWARD_KL:
                     teacher_below = below - (tl.maximum(gap, 0) + center) * LOG2_E
                     below += tl.where(gap < 0, gap, 0) * LOG2_E  # a NaN of the teacher's must not get in here
-            if softcap is not None:
-                slope = softcap_slope(tl.where(live, m + below / kept_rate(rate), 0), softcap)
-                below *= rate / kept_rate(rate)
             exponent = below + (m - maximum) * rate
             dx = apply_coefficients(formula.coefficients, per_token, exponent)
             if formula.divergence is not None:
@@ -127,7 +130,7 @@ def _slab_from_exponents(
                     pair = Pair(p, None, tl.where(p == 0, 0, r))
                 dx += divergence_part(loaded, pair, formula.mixture, KIND)
             if softcap is not None:
-                dx *= slope
+                dx *= softcap_slope(tl.where(live, x, 0), softcap)
             converted += (narrow(dx, slab.dtype.element_ty),)
         tl.debug_barrier()
         for i in tl.static_range(len(converted)):

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..matmul.stores import store_tile
 from ..matmul.tiling import Tile
-from ..numerics import ABSENT
+from ..numerics import ABSENT, ROUNDER
 from ..packing import Slots
 from ..transform import Transform, to_logits
 from .top_k import Candidates, record_candidates
 
 EXPONENT_OFFSET = tl.constexpr(16.0)  # a trained model's greatest logit is positive, so this centres bf16's range
-_LEAST_KEPT_RATE = tl.constexpr(2.0**-6)
+_TOP_CODE, _CODES = tl.constexpr(2**15 - 1), tl.constexpr(2**16 - 1)  # of a kept exponent in int16
 
 
 class TileSums(NamedTuple):
@@ -31,13 +31,14 @@ class TileSums(NamedTuple):
 class KeptExponents(NamedTuple):
     """The logits of a forward pass, kept so that their gradient needs no second matmul.
 
-    Relative to its tile's maximum, a logit that matters is near 0, where fp16 is precise. The logit itself in
-    16 bits would be off by several percent of its probability.
+    Relative to its tile's maximum, a logit that matters lies in a narrow range, which 16 bits resolve finely. The logit
+    itself in bf16 would be off by several percent of its probability.
     """
 
-    exponents: Tensor  # [slots, rows]: (x − m)·rate; fp32 for fp32 operands
+    exponents: Tensor  # [slots, rows]: (x − m)·rate, as a float or in fixed point
     m: Tensor  # [tiles, slots]: each tile's maximum
     slots: Slots
+    steps: float | None = None  # of the fixed-point code, for each factor of 2
 
 
 class KeptExponentials(NamedTuple):
@@ -57,6 +58,7 @@ class Arguments(NamedTuple):
     candidates: Candidates
     kept: Tensor | None = None  # where the epilogue itself stores what it keeps, if the matmul cannot
     kept_stride: int | None = None
+    kept_steps: float | None = None  # as in `KeptExponents`
 
 
 class PerToken(NamedTuple):
@@ -134,9 +136,19 @@ def sum_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> 
 
 
 @triton.jit
-def kept_rate(rate: tl.tensor) -> tl.tensor:
-    """With a softcap, whose slope needs the logit back. At a huge temperature fp16 would flush the exponent to 0."""
-    return tl.maximum(rate, _LEAST_KEPT_RATE)
+def _steps_per_logit(rate: tl.tensor, steps: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """A softcap's slope needs the logit back, so at a high temperature its whole range gets the codes."""
+    per_logit = rate * steps
+    if softcap is not None:
+        per_logit = tl.maximum(per_logit, 32000 / softcap)
+    return per_logit
+
+
+@triton.jit
+def below_maximum(code: tl.tensor, rate: tl.tensor, steps: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """x − m, from a kept exponent in fixed point. The least code stands for a probability of 0."""
+    from_top, per_logit = code.to(tl.int32) - _TOP_CODE, _steps_per_logit(rate, steps, softcap)
+    return tl.where(from_top == -_CODES, float("-inf"), from_top.to(tl.float32) * tl.where(rate > 0, 1 / per_logit, 0))
 
 
 @triton.jit
@@ -149,8 +161,12 @@ def _keep(args: Arguments, tile: Tile, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def keep_exponents(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
     _, below, _ = reduce_tile(args, per_token, x, tile)
-    rate = per_token.rate if args.transform.softcap is None else kept_rate(per_token.rate)
-    return _keep(args, tile, below * rate[:, None])
+    if args.kept_steps is None:
+        kept = below * per_token.rate[:, None]
+    else:
+        from_top = below * _steps_per_logit(per_token.rate, args.kept_steps, args.transform.softcap)[:, None]
+        kept = (tl.maximum(from_top, -_CODES) + (ROUNDER + _TOP_CODE)).to(tl.int32, bitcast=True).to(tl.int16)
+    return _keep(args, tile, kept)
 
 
 @triton.jit

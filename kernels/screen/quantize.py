@@ -14,13 +14,12 @@ from torch import Tensor
 
 from ..constants import COLUMN_MULTIPLE, ceil_div, round_up
 from ..launcher import Launcher
-from ..numerics import INTERPRETED, dot, narrow
+from ..numerics import INTERPRETED, ROUNDER, dot, narrow
 from ..operands import Operand
 from ..packing import Slots, source_rows
 
 _WIDTH = tl.constexpr(64)
 _SIGNS = tl.constexpr(0x5A3C96E1)  # arbitrary. Without random signs, a constant block would become one outlier.
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in an fp32's low bits
 
 
 class Quantized(NamedTuple):
@@ -83,12 +82,12 @@ def _quantize(
         length = _row_sum(x * x, ROWS)
         step = tl.max(_by_row(tl.max(tl.abs(x), 1), ROWS), 1) * (1 / 127) + length * 0
         inverse = tl.where(step > 1e-30, 1 / step, 0)
-        rounded = x * tl.reshape(tl.broadcast_to(inverse[:, None], [ROWS, BLOCKS]), [ROWS * BLOCKS])[:, None] + _ROUNDER
+        rounded = x * tl.reshape(tl.broadcast_to(inverse[:, None], [ROWS, BLOCKS]), [ROWS * BLOCKS])[:, None] + ROUNDER
         integers = rounded.to(tl.int32, bitcast=True).to(tl.int8)
         tl.store(out + row.to(tl.int64) * out_stride + column, integers, mask=column < out_stride)
         if shift is not None:
             # This scale leaves no error along h itself. The probable rows lie that way, and would all share it.
-            overlap = _row_sum(x * (rounded - _ROUNDER), ROWS)
+            overlap = _row_sum(x * (rounded - ROUNDER), ROWS)
             step = tl.where(overlap > 0, length / overlap, step)
             tl.store(shift + rows, _row_sum(x * center, ROWS))
         tl.store(scale + rows, step)

@@ -28,8 +28,13 @@ from .head import Head, hidden_operands, listing_of, parts_of, redo_exactly, seg
 _EPILOGUES = {Keep.EXPONENTS: reduction.keep_exponents, Keep.EXPONENTIALS: reduction.keep_exponentials}
 
 
-def exponent_dtype(options: Options) -> torch.dtype:
-    return torch.float32 if options.dtype == torch.float32 else torch.float16
+# How exponents are kept: the dtype, and in fixed point the steps for each factor of 2. Their error is then well below
+# that of rounding the slab, and their range (2⁻⁶⁴ and 2⁻³²) is beyond any use of it.
+_EXPONENTS = {
+    torch.bfloat16: (torch.int16, 1024.0),
+    torch.float16: (torch.int16, 2048.0),
+    torch.float32: (torch.float32, None),
+}
 
 
 class Workspace:
@@ -63,14 +68,19 @@ class Workspace:
         self.band_mass = new((ceil_div(rows, band_rows_of(options)), n)) if options.skip_mass else None
 
     def arguments(
-        self, transform: Transform, chunk: slice, first_row: int = 0, kept: Tensor | None = None
+        self,
+        transform: Transform,
+        chunk: slice,
+        first_row: int = 0,
+        kept: Tensor | None = None,
+        steps: float | None = None,
     ) -> Arguments:
         """Those with which a matmul over this chunk, from this vocabulary row on, fills its share of the sums."""
         label, rate, sums = self.slots.label, self.slots.rate, self.tile_sums
         if chunk.start:
             label, rate = label[chunk], rate[chunk]
         stride = None if kept is None else kept.stride(0)
-        return Arguments(label, rate, first_row, transform, sums, sums.m.shape[1], self.candidates, kept, stride)
+        return Arguments(label, rate, first_row, transform, sums, sums.m.shape[1], self.candidates, kept, stride, steps)
 
     def select_top(self, chunk: slice, rows: slice) -> None:
         if rows.start not in self.tops:
@@ -101,8 +111,9 @@ def scan(
         logits = empty_logits(hidden, size, parts[0].stop, torch.float32)
     work = Workspace(launch, options, slots, n, vocab_rows, size, logits)
     values = maxima = redone = None
+    dtype, steps = _EXPONENTS[options.dtype]
     if keep:
-        dtype = torch.bfloat16 if plan.keep is Keep.EXPONENTIALS else exponent_dtype(options)
+        dtype = torch.bfloat16 if plan.keep is Keep.EXPONENTIALS else dtype
         values, maxima = empty_logits(hidden, slot_count, plan.kept_rows, dtype), work.tile_sums.m
         if size < slot_count or plan.kept_rows < vocab_rows:
             maxima = maxima.new_empty((ceil_div(plan.kept_rows, launch.tiles.n), slot_count))
@@ -118,7 +129,7 @@ def scan(
         out = values if size == slot_count and rows.stop - rows.start == plan.kept_rows else values[chunk, rows]
         direct, out = (out, None) if scatters or out.itemsize > 2 else (None, out)
         return Epilogue(
-            reduction.load_tokens, _EPILOGUES[plan.keep], work.arguments(transform, chunk, rows.start, direct)
+            reduction.load_tokens, _EPILOGUES[plan.keep], work.arguments(transform, chunk, rows.start, direct, steps)
         ), out
 
     if plan.scan is Scan.SCREENED:
@@ -166,7 +177,9 @@ def scan(
     return (
         work,
         redone,
-        KeptExponentials(values, slots) if plan.keep is Keep.EXPONENTIALS else KeptExponents(values, maxima, slots),
+        KeptExponentials(values, slots)
+        if plan.keep is Keep.EXPONENTIALS
+        else KeptExponents(values, maxima, slots, steps),
     )
 
 

@@ -27,7 +27,7 @@ from ..divergence import FORWARD_KL, REVERSE_KL
 from ..plan import Plan, Scan, Schedule
 from ..types import Group, Inputs, Options, Outputs, ShardStats, map_tensors, teacher_call
 from .head import Head, head_of, hidden_operands, segments, slots_for, weight_operands, with_cast_weights
-from .scan import Workspace, exponent_dtype, join_chunks, scan, shard_stats
+from .scan import Workspace, join_chunks, scan, shard_stats
 
 Compared = ComparedTiles | KeptLogits | None  # what the KL is summed from; None if this rank has no rows
 
@@ -112,10 +112,11 @@ def _scan_pair(
     student, teacher = (Workspace(launch, x, slots, n, rows, slot_count) for x in (options, sums_alone))
     m, exponents, gaps = student.tile_sums.m, None, None
     if keep:
-        exponents = KeptExponents(empty_logits(m, slot_count, rows, exponent_dtype(options)), m, slots)
+        narrow = torch.float32 if options.dtype == torch.float32 else torch.float16
+        exponents = KeptExponents(empty_logits(m, slot_count, rows, narrow), m, slots)
         stride = exponents.exponents.stride(0)
         # The reverse KL's gradient grows with the gap, which so needs more range than fp16 has.
-        dtype = options.dtype if options.beta == REVERSE_KL else exponent_dtype(options)
+        dtype = options.dtype if options.beta == REVERSE_KL else narrow
         centers = m.new_empty(tiles.pieces * m.shape[0], slot_count)
         gaps = KeptGaps(m.new_empty(slot_count, stride, dtype=dtype), centers, teacher.tile_sums.m, stride)
     compared = ComparedTiles(student.tile_sums, teacher.tile_sums, m.new_empty(m.shape), slots, exponents, gaps)

@@ -307,9 +307,7 @@ def test_a_call_with_an_unknown_argument_goes_to_trls_own_head(asked, reason):
     assert_same(served, log_probs(STOCK_LOG_PROBS, tensors, targets), tensors)
     with pytest.warns(FallbackWarning, match=f"it does not know {reason}"):
         assert log_probs(utils._ChunkedLogProbFunction, tensors, targets, **asked) == "TRL's own result"
-    assert (
-        log_probs(utils._ChunkedLogProbFunction, tensors, targets) == "TRL's own result"
-    )  # as must the other pass
+    assert log_probs(utils._ChunkedLogProbFunction, tensors, targets) == "TRL's own result"  # as must the other pass
 
 
 class Renamed(torch.autograd.Function):
