@@ -1,5 +1,6 @@
 """Log-probabilities, entropy and their gradients from hidden states, without the logits."""
 
+from ._defer import defer_logits
 from .ops.logprobs import linear_logprobs
 from .ops.result import LogProbs
 from .ops.teacher import Teacher
@@ -7,4 +8,4 @@ from .ops.token_loss import linear_token_loss
 from .ops.warn import FallbackWarning
 
 __version__ = "0.1.0"
-__all__ = ["FallbackWarning", "LogProbs", "Teacher", "linear_logprobs", "linear_token_loss"]
+__all__ = ["FallbackWarning", "LogProbs", "Teacher", "defer_logits", "linear_logprobs", "linear_token_loss"]

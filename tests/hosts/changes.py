@@ -1,6 +1,18 @@
 """Things that a model may do to its logits, and the op cannot."""
 
+import contextlib
+import warnings
+
 import torch
+
+from logitless import FallbackWarning
+
+
+@contextlib.contextmanager
+def no_fallback():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        yield
 
 
 class Reversed(torch.autograd.Function):

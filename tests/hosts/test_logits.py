@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import linear
 
 from logitless._hosts.head import HeadInputs
-from logitless._hosts.logits import DeferredLogits
+from logitless._hosts.logits import DeferredLogits, HeadOutputs
 from tests.hosts.changes import Reversed, double_the_gradient, set_an_entry
 
 VOCAB = 11
@@ -25,9 +25,7 @@ class Head:
         self.labels, self.reads = torch.randint(VOCAB, (3, 3), device=device), []
 
     def stand_in(self):
-        return DeferredLogits.of_head(
-            HeadInputs(*self.tensors), lambda x: linear(*x.tensors.values()), self.reads.append
-        )
+        return HeadOutputs(self.reads.append).add(HeadInputs(*self.tensors), lambda x: linear(*x.tensors.values()))
 
     def outcome(self, log_probs):
         if not log_probs.requires_grad:
@@ -73,6 +71,10 @@ def change_the_data(x):
         lambda x: 3 * (2 * (x * 0.5).tanh()).transpose(1, 0).contiguous().clone(),
         lambda x: x.to(x.device, torch.float32) * x.ndim * len(x) / x.size(-1),
         lambda x: 2 * x.detach(),
+        change_a_view,
+        lambda x: x[[2, 0, 0]] / 2,
+        lambda x: x.div_(torch.tensor([[[0.5]], [[1.0]], [[2.0]]], device=x.device)),
+        lambda x: x[:, [2, 1, 0]],
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"logit_scale": 1.5}])
@@ -91,7 +93,6 @@ def test_what_the_op_can_do_makes_no_logits(change, options, head):
         lambda x: torch.cat([x[..., 1:], x[..., :1]], -1),
         lambda x: torch.clamp(input=x, max=0.5),
         set_an_entry,
-        change_a_view,
         change_the_source_later,
         change_the_data,
         double_the_gradient,

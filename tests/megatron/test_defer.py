@@ -138,6 +138,32 @@ def test_a_trainer_that_reads_the_stand_in_gets_the_logits():
     checks.on_ranks(read_the_stand_in)
 
 
+def the_trainers_own_code(**config):
+    """With one rank the table answers it. On a shard it still follows slices and scales."""
+    model, batch = models.build_gpt(**config), checks.make_batch()
+
+    def results(logits, score):
+        model.zero_grad()
+        logits.div_(batch.temperature[..., None])
+        parts = [score(logits[:, rows], batch.labels[:, rows]) for rows in (slice(1, None), slice(2, 5))]
+        sum(part.square().sum() for part in parts).backward()
+        return dict(enumerate(parts)) | models.gradients(model)
+
+    def by_hand(logits, labels):
+        return checks.whole_logits(logits).log_softmax(-1).gather(2, labels[..., None])[..., 0].float()
+
+    expected = results(model(*batch.args), by_hand)
+    with checks.no_logits():
+        with defer_logits(model):
+            logits = model(*batch.args)
+        checks.assert_same(results(logits, (lambda x, ids: x.logprobs(ids).log_probs) if config else by_hand), expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"tp": 2, "sequence_parallel": True}], ids=str)
+def test_the_trainers_own_code_makes_no_logits(settings):
+    checks.on_ranks(the_trainers_own_code, **settings)
+
+
 def run_the_manuals_trainer(code):
     exec(code, names := {})
     batch = checks.make_batch()

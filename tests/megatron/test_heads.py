@@ -33,6 +33,47 @@ class LoRA(torch.nn.Module):
         return logits + hidden @ self.down.T @ self.up.T, bias
 
 
+class ParallelLoRA(torch.nn.Module):
+    """Has the form of Megatron-Bridge's: two parallel layers, of which the second gets the whole sequence."""
+
+    def __init__(self, layer):
+        super().__init__()
+        config = copy.copy(layer.config)
+        config.sequence_parallel = config.gradient_accumulation_fusion = False
+        build = functools.partial(
+            tensor_parallel.ColumnParallelLinear, config=config, init_method=config.init_method, bias=False
+        )
+        torch.manual_seed(1)
+        self.to_wrap, self.gather_output = layer.requires_grad_(False), False
+        self.down = build(models.HIDDEN, 4, gather_output=True, disable_grad_reduce=layer.sequence_parallel)
+        self.up = build(4, models.VOCAB)
+        self.to(rank_device())
+
+    def forward(self, hidden, **kwargs):
+        logits, bias = self.to_wrap(hidden, **kwargs)
+        if self.to_wrap.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        return logits + (self.up(self.down(hidden)[0])[0] * 0.5).reshape(logits.shape), bias
+
+
+def a_low_rank_adapter(mode, **config):
+    def add_adapter(model):
+        model.output_layer = ParallelLoRA(model.output_layer)
+
+    batches = [checks.make_batch()]
+    stock, fused = (checks.build_chunks(prepare=add_adapter, **config) for _ in range(2))
+    expected = checks.schedule_step(stock, mode, False, batches)
+    assert patch(fused)[0].status == "fused"
+    with checks.no_logits():
+        checks.assert_same(checks.schedule_step(fused, mode, True, batches), expected)
+
+
+@pytest.mark.parametrize("mode", checks.MODES)
+@pytest.mark.parametrize("settings", [{}, {"tp": 2}, {"tp": 2, "sequence_parallel": True}], ids=str)
+def test_a_low_rank_adapter_is_fused(mode, settings):
+    checks.on_ranks(a_low_rank_adapter, mode, **settings)
+
+
 class SmoothedLoss(GPTModel):
     def compute_language_model_loss(self, labels, logits):
         return logits.mean(-1).T + super().compute_language_model_loss(labels, logits)

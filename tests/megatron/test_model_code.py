@@ -36,6 +36,11 @@ def scale_a_view(logits):
     return logits
 
 
+def shift_a_view(logits):
+    logits.transpose(0, 1)[0, :, :5].add_(3)
+    return logits
+
+
 def swap_the_data(logits):
     logits.data = logits.data * 3
     return logits
@@ -69,7 +74,7 @@ def hold_a_copy_constant(logits):
     "change",
     [
         forbid_ids,
-        scale_a_view,
+        shift_a_view,
         swap_the_data,
         change_the_source_later,
         only_look,
@@ -118,7 +123,7 @@ def test_a_head_inside_a_reentrant_checkpoint_runs_for_real(mode):
 
 def cut_logits():
     model, batch = models.build_gpt(cls=ChangesLogits), checks.make_batch()
-    model.change = lambda logits: logits[..., :70]
+    model.change = lambda logits: logits[..., :70] + 1
     with pytest.raises(ValueError, match="logits 70 wide.*vocab_size="):
         forward_logprobs(model, *batch.args, labels=batch.labels % 70, runtime_gather_output=True)
 
@@ -129,7 +134,7 @@ def test_gathered_and_cut_logits_are_not_taken_for_a_shard():
 
 def scaled_logits(mode):
     model = models.build_gpt(cls=ChangesLogits)
-    model.change = lambda logits: cap(0.7 * logits.float()) / 3
+    model.change = lambda logits: cap(scale_a_view(0.7 * logits.float())) / 3
     expected = checks.results(model, mode, False)
     with checks.no_logits():
         checks.assert_same(checks.results(model, mode, True), expected)

@@ -14,7 +14,7 @@ pytest.importorskip("megatron.core")
 
 from megatron.core.models.gpt import GPTModel
 
-from logitless._hosts import head
+from logitless._hosts import scoring
 from logitless.megatron import (
     TokenLayout,
     forward_logprobs,
@@ -168,7 +168,7 @@ def bad_arguments():
     labels = batch.labels
     for error, message, arguments in [
         (ValueError, r"labels has shape \[16, 3\].*\[3, 16\]", {"labels": labels.T}),
-        (TypeError, "labels is a NoneType", {"labels": None}),
+        (TypeError, "labels is a list", {"labels": labels.tolist()}),
         (ValueError, r"temperature has shape \[3\].*\[3, 1\]", {"temperature": batch.temperature[:, 0]}),
         (ValueError, r"mask has shape \[3, 15\]", {"mask": batch.mask[:, 1:]}),
         (ValueError, r"score_ids has shape \[3, 16\].*K\]", {"score_ids": labels}),
@@ -188,6 +188,8 @@ def bad_arguments():
         ("vocab_size", 97),
         ("vocab_size", 0),
         ("skip_mass", 1.5),
+        ("tolerance", 1.5),
+        ("memory_budget", -1),
     ]:
         with pytest.raises((TypeError, ValueError), match=f"{name}.*{value}"):
             patch(model, **{name: value})
@@ -351,19 +353,34 @@ def test_padded_vocabulary_and_gathered_logits():
     checks.on_ranks(options_of_patch, tp=2)
 
 
-def skip_masses_at_the_op():
+def settings_at_the_op(name, first, second):
     """Of two MTP heads and the main head, in each way to set the option."""
     model, batch = models.build_gpt(mtp_num_layers=2), checks.make_batch()
-    with mock.patch.object(head, "logprobs_with_sink", wraps=head.logprobs_with_sink) as op:
-        forward_logprobs(model, *batch.args, labels=batch.labels, skip_mass=0.1)
-        patch(model, skip_mass=0.01)
+    with mock.patch.object(scoring, "logprobs_with_sink", wraps=scoring.logprobs_with_sink) as op:
+        forward_logprobs(model, *batch.args, labels=batch.labels, **{name: first})
+        patch(model, **{name: second})
         model(*batch.args, labels=batch.labels)
-        forward_logprobs(model, *batch.args, labels=batch.labels, skip_mass=0.0)
-    return [call.kwargs.get("skip_mass", 0.0) for call in op.call_args_list]
+        forward_logprobs(model, *batch.args, labels=batch.labels, **{name: first})
+    return [call.kwargs.get(name) for call in op.call_args_list]
 
 
-def test_skip_mass_is_one_setting():
-    assert checks.on_ranks(skip_masses_at_the_op) == [[0.0, 0.0, 0.1] + [0.01] * 3 + [0.01, 0.01, 0.0]]
+@pytest.mark.parametrize(
+    "name, a, b", [("skip_mass", 0.1, 0.01), ("tolerance", 0.0, 0.01), ("memory_budget", 0, 2**30)]
+)
+def test_each_speed_option_is_one_setting(name, a, b):
+    assert checks.on_ranks(settings_at_the_op, name, a, b) == [[None, None, a] + [b] * 3 + [b, b, a]]
+
+
+def entropy_without_labels():
+    model, batch = models.build_gpt(), checks.make_batch()
+    with checks.no_logits():
+        out = forward_logprobs(model, *batch.args, labels=None, temperature=batch.temperature, mask=batch.mask)
+    assert out.log_probs is None
+    checks.assert_same({"entropy": out.entropy}, {"entropy": checks.stock_logprobs(model(*batch.args), batch).entropy})
+
+
+def test_the_entropy_needs_no_labels():
+    checks.on_ranks(entropy_without_labels)
 
 
 def test_importing_needs_no_megatron():

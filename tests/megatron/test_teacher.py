@@ -133,6 +133,19 @@ def test_a_teacher_that_is_not_plain_is_refused():
     checks.on_ranks(teacher_that_is_not_plain)
 
 
+def teacher_whose_weight_changes():
+    model, batch = models.build_gpt(), checks.make_batch()
+    teacher, weight = forward_teacher(model, *batch.args), model.output_layer.weight
+    with torch.no_grad():  # Megatron's optimizers write through .data, which on a GPU is a device assertion
+        (weight if weight.is_cuda else weight.data).mul_(0.99)
+    with pytest.raises(RuntimeError, match="the teacher's weight has changed"):
+        forward_logprobs(model, *batch.args, labels=batch.labels, teacher=teacher)
+
+
+def test_a_teacher_does_not_follow_the_live_weight():
+    checks.on_ranks(teacher_whose_weight_changes)
+
+
 def sparse_backward():
     vocab, warm = 1024, 256  # ids from `warm` on get next to no probability; one rank has no other
     batch, found = checks.make_batch(), []
@@ -158,4 +171,4 @@ def sparse_backward():
 
 
 def test_skip_mass_leaves_the_cold_rows_out_of_main_grad():
-    checks.on_ranks(sparse_backward, tp=2)
+    checks.on_ranks(sparse_backward, tp=2, interpret=True)  # only the kernels skip

@@ -1,21 +1,19 @@
 """The stand-in's place in the autograd graph.
 
-DDP, FSDP and DeepSpeed ("the wrappers") look in a module's output for a path to the parameters, and hang the
-hooks that prepare their backward on it. So each stand-in is the output of a `Placeholder` node, whose inputs are
-the head's, and `tie` sends a zero gradient through it, which fires those hooks.
+DDP, FSDP and DeepSpeed ("the wrappers") look in a module's output for a path to the parameters, and put hooks or
+autograd Functions on it that prepare their backward. So each stand-in is the output of a `Placeholder`, whose inputs
+are the head's, and `attach` gives whatever is computed in its place those hooks, and a path through those Functions.
 """
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .head import HeadInputs
+Hook = Callable[[Tensor], Tensor | None]
 
 # The modules whose hooks and autograd Functions leave a gradient as it is. Anyone else's may change it.
 WRAPPERS = (
@@ -34,67 +32,40 @@ def inside_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def calling_module() -> str:
-    """The name of the module whose code began the running tensor operation."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PASSED_THROUGH):
+def calling_frame() -> FrameType:
+    """The code that began the running tensor operation."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_PASSED_THROUGH):
         frame = frame.f_back
-    return "" if frame is None else frame.f_globals.get("__name__", "")
+    return frame
+
+
+def calling_module() -> str:
+    return calling_frame().f_globals.get("__name__", "")
 
 
 class Placeholder(torch.autograd.Function):
-    """`apply(make, parent, *tensors)` returns `make()`, as if computed from the stand-in `parent` and `tensors`.
+    """`apply(make, count, *parents, *inputs)` returns `make()`, as if computed from `count` stand-ins and the inputs.
 
-    `tensors` begin with the head's inputs. A real gradient arrives only if a custom autograd Function took the
-    stand-in as its input. Reading it there sets `replay`, which makes the logits again to differentiate them.
+    A real gradient arrives only if the logits were first read by a custom autograd Function, which took the stand-in
+    itself as its input. That sets `differentiate`, which turns the gradient into those of the head's inputs.
     """
 
     @staticmethod
-    def forward(ctx: Any, make: Callable[[], Tensor], parent: Tensor | None, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, make: Callable[[], Tensor], count: int, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.parent_zero, ctx.count, ctx.replay = None if parent is None else _zero_like(parent), len(tensors), None
+        ctx.zeros = list(map(_zero_like, tensors[:count]))
+        ctx.input_count, ctx.differentiate = len(tensors) - count, None
         return make()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        grads = []
+        grads = [None] * ctx.input_count
         if grad is not None and not grad._is_zerotensor():
-            if ctx.replay is None:
+            if ctx.differentiate is None:
                 raise RuntimeError("logits that logitless never computed got a gradient; use logits[...] there")
-            grads = ctx.replay(grad)
-        return None, ctx.parent_zero, *grads, *[None] * (ctx.count - len(grads))
-
-
-def replayed_gradients(inputs: HeadInputs, run: Callable[[HeadInputs], Tensor], grad: Tensor) -> list[Tensor | None]:
-    """The gradients of `inputs.tensors`, given that of `run(inputs)`."""
-    with torch.enable_grad():
-        inputs = replace(inputs, hidden=inputs.hidden.view_as(inputs.hidden))  # so that its hooks fire only once
-        tensors = inputs.tensors.values()
-        found = iter(torch.autograd.grad(run(inputs), [x for x in tensors if x.requires_grad], grad, allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in tensors]
-
-
-def tie(tree: Any, stand_ins: Sequence[Tensor]) -> Any:
-    """The tensors in `tree`, such that a backward pass through any of them also passes through `stand_ins`."""
-    leaves, structure = tree_flatten(tree)
-    places = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
-    for place, tied in zip(places, _Tie.apply(len(places), *[leaves[i] for i in places], *stand_ins), strict=True):
-        leaves[place] = tied
-    return tree_unflatten(leaves, structure)
-
-
-class _Tie(torch.autograd.Function):
-    """`apply(count, *tensors, *stand_ins)` returns the `count` tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, count: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.zeros = [_zero_like(logits) for logits in inputs[count:]]
-        return tuple(x.detach() for x in inputs[:count])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, *grads, *ctx.zeros
+            grads = ctx.differentiate(grad)[: ctx.input_count]
+        return None, None, *ctx.zeros, *grads
 
 
 class Forwarded(torch.autograd.Function):
@@ -102,13 +73,46 @@ class Forwarded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, stand_in: Tensor, real: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.mark_dirty(stand_in)
-        ctx.zero, ctx.replay = _zero_like(stand_in), None
+        ctx.zero = _zero_like(stand_in)
         return stand_in
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return ctx.zero, grad
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        return ctx.zero, None if grad is None or grad._is_zerotensor() else grad
+
+
+def attach(results: Sequence[Tensor], hooks: Sequence[Hook], stand_ins: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`results`, such that their gradients first go through `hooks`, and a zero goes through `stand_ins`."""
+    return _Attach.apply(hooks, len(results), *results, *stand_ins)
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hooks: Sequence[Hook], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.hooks, ctx.zeros = hooks, list(map(_zero_like, tensors[count:]))
+        return tuple(x.detach() for x in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        for hook in ctx.hooks:
+            grads = tuple(grad if grad is None or (new := hook(grad)) is None else new for grad in grads)
+        return None, None, *grads, *ctx.zeros
+
+
+class Alias(torch.autograd.Function):
+    """The same memory and gradient. Unlike a view it does not hold on to its base once its `.data` is replaced."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        return grad
 
 
 def _zero_like(x: Tensor) -> Tensor:

@@ -1,149 +1,194 @@
-"""Makes a `torch.nn` head return a stand-in, for one forward of a model that the caller runs.
+"""Makes a `torch.nn` head return a stand-in, while the caller runs a model.
 
-    call = HeadCall(lm, lambda logits: logits.logprobs(labels))
-    with call:
+    with HeadCall(lm, lambda logits: logits.logprobs(labels)) as call:
         output = model(**inputs)
     out = call.result(output.logits)
 
-FSDP frees the gathered weight after the forward pass and gathers it again for backward. The op can share that
-memory only if it runs inside the head's own call, before the model has shown how it scales or caps its logits.
-So under FSDP `score` runs there with the transform of the last call, and again in `result` if that was wrong.
+The head's own forward runs, and each `linear` in it whose result is as wide as the vocabulary is deferred. So a
+wrapper's or a subclass's code round the matmul counts, and LoRA's second matmul is deferred too.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback
 
-from .graph import inside_function, tie
 from .head import HeadInputs
-from .logits import DeferredLogits
+from .logits import DeferredLogits, HeadOutputs
+from .obstacles import why_call_needs_logits, why_module_needs_logits
 from .replaced import origin, replaced
-from .transform import Transform
+from .scoring import next_habit
 
 Result = TypeVar("Result")
 
 DATA_PARALLEL = "nn.DataParallel gathers them on one device; use DistributedDataParallel"
 _NO_MATMUL = "its output layer is not one plain matmul over the whole vocabulary"
 
-# What each head's logits went through on its last call; None if they were read. Only speed depends on it.
-_last_transform: WeakKeyDictionary[nn.Module, Transform | None] = WeakKeyDictionary()
-
 
 class HeadCall(Generic[Result]):
-    """One forward of the Transformers model `lm`. `score` may run twice, so it must have no side effects.
+    """A block in which the head of `lm`, a Transformers model or else the head itself, returns stand-ins.
 
-    `defaults` are options of the op for whoever scores the stand-in.
+    `defaults` are options of the op for whoever scores them.
     """
 
     def __init__(
-        self, lm: Any, score: Callable[[DeferredLogits], Result], defaults: dict[str, Any] | None = None
+        self, lm: Any, score: Callable[[DeferredLogits], Result] | None = None, defaults: dict[str, Any] | None = None
     ) -> None:
-        self.head, self.score, self.defaults = lm.get_output_embeddings(), score, defaults or {}
-        self.model_name = type(lm).__name__
-        self.vocab_size = getattr(lm.config.get_text_config(), "vocab_size", 0)
-        self.grad_enabled = torch.is_grad_enabled()
+        self.lm, self.score, self.defaults = lm, score, defaults or {}
+        is_model = hasattr(lm, "get_output_embeddings")
+        self.head = lm.get_output_embeddings() if is_model else lm
+        self.vocab_size = getattr(lm.config.get_text_config(), "vocab_size", 0) if is_model else lm.out_features
+        self.width = min(self.vocab_size, getattr(self.head, "out_features", self.vocab_size))
         self.fused = False  # whether `result` did without the real logits
-        self._obstacle: str | None = _NO_MATMUL  # None once the head has returned a stand-in
-        self._early: dict[Transform, Result] = {}  # what was scored inside the head's call
+        self.outputs: HeadOutputs | None = None  # of the head's last call
+        self.forward: Callable[..., Any] | None = None  # the model's, for a warning, if `lm.forward` is our own
+        self._was_called = False
         self._swaps = ExitStack()
 
+    @staticmethod
+    def is_open_on(head: nn.Module) -> bool:
+        return "_logitless_defers" in vars(head)
+
     @torch.compiler.disable
-    def __enter__(self) -> None:
-        forward = self.head.forward
+    def __enter__(self) -> "HeadCall[Result]":
+        forward = vars(self.head).get("_logitless_defers", self.head.forward)  # the inner of two blocks counts
 
         @torch.compiler.disable
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            with _OnLinear(self._linear), _without_deepspeeds_linear():
-                return forward(*args, **kwargs)
+        def deferring(*args: Any, **kwargs: Any) -> Any:
+            return self._forward(forward, args, kwargs)
 
-        self._swaps.enter_context(replaced(self.head, "forward", watched))
-        self._swaps.enter_context(replaced(self.head, "_replicate_for_data_parallel", self._replicate))
+        swaps = {"forward": deferring, "_logitless_defers": forward, "_replicate_for_data_parallel": self._replicate}
+        for name, value in swaps.items():
+            self._swaps.enter_context(replaced(self.head, name, value))
+        return self
 
     @torch.compiler.disable
     def __exit__(self, error_type: Any, *_: Any) -> None:
         self._swaps.close()
-        if self._obstacle and error_type is None:
-            warn_unfused(self.model_name, self._obstacle)
+        self.outputs = None
+        if not self._was_called and error_type is None:
+            warn_bypassed(self.lm, origin(self.forward or self.lm.forward))
 
     @torch.compiler.disable
     def result(self, logits: Tensor, other_score: Callable[[DeferredLogits], Result] | None = None) -> Result:
         """`score`, or `other_score` if given, of the logits that the model ended up with."""
-        early, self._early = self._early, {}
+        score = other_score or self.score
+        assert score is not None
+        is_known_shard = isinstance(logits, DeferredLogits) and logits._virtual.values.head.mesh is not None
+        if 2 * logits.shape[-1] <= self.vocab_size + 1 and _is_distributed() and not is_known_shard:
+            raise ValueError(
+                f"model returned logits {logits.shape[-1]} wide for a vocabulary of {self.vocab_size}: one rank's "
+                "shard of a tensor-parallel output layer. Have the layer return the whole vocabulary"
+            )
         if not isinstance(logits, DeferredLogits):
             logits = DeferredLogits.of_real(logits, defaults=self.defaults)
         self.fused = not logits.computed
-        _last_transform[self.head] = logits.transform if self.fused else None
-        if other_score or not (self.fused and logits.transform in early):
-            return (other_score or self.score)(logits)
-        scored = early[logits.transform]
-        return tie(scored, [logits]) if logits.requires_grad else tree_map_only(Tensor, Tensor.detach, scored)
+        return score(logits)
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Takes the place of `torch.nn.functional.linear`, whose parameters have these names."""
-        inputs = HeadInputs(input, weight, bias, defaults=self.defaults)
-        if self._obstacle is None or weight.ndim != 2 or len(weight) < self.vocab_size:
-            return _run(inputs)
-        self._obstacle = self._why_unfused(inputs)
-        if self._obstacle:
-            return _run(inputs)
-        # The stand-in may be read when the weight is no longer gathered. ZeRO-3 only lets go of that memory, so a
+    def _forward(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._was_called, self.outputs = True, None
+        if reason := why_module_needs_logits(self.head):
+            self._warn(reason)
+            return forward(*args, **kwargs)
+        grad_enabled = torch.is_grad_enabled()
+        mode = _OnLinear(torch.set_grad_enabled(grad_enabled)(self._linear), self.width)
+        # Without gradients, Transformers' tensor parallelism would hand `linear` a bare shard.
+        is_split = hasattr(self.head._parameters.get("weight"), "placements")
+        with torch.set_grad_enabled(grad_enabled or is_split), mode, _without_deepspeeds_linear():
+            output = forward(*args, **kwargs)
+        if not mode.was_reached:
+            self._warn(_NO_MATMUL)
+        return output
+
+    def _linear(self, given: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
+        is_split, places = hasattr(weight, "placements"), getattr(given, "placements", None)
+        hidden = given.to_local() if is_split and places and all(place.is_replicate() for place in places) else given
+        if reason := why_call_needs_logits(HeadInputs(hidden, weight, bias).tensors):
+            self._warn(reason)
+            return torch._C._nn.linear(given, weight, bias)
+        # The stand-in may be used when the weight is no longer gathered. ZeRO-3 only lets go of that memory, so a
         # view keeps it. FSDP frees it, so that takes a copy, which dies with the stand-in.
         under_fsdp = getattr(self.head, "_is_fsdp_managed_module", False)
         keep = Tensor.clone if under_fsdp else lambda x: x.view_as(x)
-        if under_fsdp and (expected := _last_transform.get(self.head, Transform())) is not None:
-            self._early = {expected: self.score(expected.apply(DeferredLogits.of_head(inputs, _run, self._on_read)))}
-        kept = replace(inputs, weight=keep(weight), bias=None if bias is None else keep(bias))
-        upstream = [x for x in tree_leaves(list(self._early.values())) if isinstance(x, Tensor)]
-        return DeferredLogits.of_head(kept, _run, self._on_read, upstream)
-
-    def _why_unfused(self, inputs: HeadInputs) -> str | None:
-        for name, x in inputs.tensors.items():
-            if type(x) not in (Tensor, nn.Parameter):
-                return f"its output layer's {name} is a {type(x).__name__}, not a plain tensor"
-        if self.grad_enabled and inside_function():  # only a real tensor can carry a gradient out of it
-            return "its output layer runs inside a torch.autograd.Function, as a quantized layer does"
-        return None
-
-    def _on_read(self, operation: str) -> None:
-        _last_transform[self.head] = None
-        warn_unfused(self.model_name, f"its logits go through `{operation}`")
+        kept = HeadInputs(
+            hidden,
+            keep(weight),
+            None if bias is None else keep(bias),
+            fsdp_weight=weight.detach() if under_fsdp and not is_split else None,
+            defaults=self.defaults,
+        )
+        if self.outputs is None:
+            name = type(self.lm).__name__
+            self.outputs = HeadOutputs(
+                lambda operation: warn_unfused(name, f"its logits go through `{operation}`"), next_habit(self.head)
+            )
+        return self.outputs.add(kept, _run)
 
     def _replicate(self) -> nn.Module:
         """A replica copies the head's attributes, and our `forward` would have it run the original's weight."""
         self._swaps.close()
-        self._obstacle = DATA_PARALLEL
+        self._was_called = True
+        self._warn(DATA_PARALLEL)
         return self.head._replicate_for_data_parallel()
+
+    def _warn(self, reason: str) -> None:
+        warn_unfused(type(self.lm).__name__, reason)
 
 
 def warn_unfused(model_name: str, reason: str) -> None:
-    warn_once(f"logitless computes {model_name}'s full logits: {reason}")
+    warn_fallback(f"logitless computes {model_name}'s full logits: {reason}")
+
+
+def warn_bypassed(lm: nn.Module, forward: str) -> None:
+    """`forward` is the module and name of a forward that does without the model's output layer, or without ours."""
+    advice = {
+        "trl": "TRL scores the hidden states itself, so use logitless.adapters.trl.enable() instead",
+        "liger_kernel": "pass liger_kernel_config={'fused_linear_cross_entropy': False} to keep Liger's other kernels",
+    }
+    fix = advice.get(forward.partition(".")[0], "patch the model last, and have its forward call the output layer")
+    warn_fallback(f"logitless has no effect on this {type(lm).__name__}, whose forward is {forward}: {fix}")
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _without_deepspeeds_linear() -> AbstractContextManager[None]:
     """ZeRO-3 swaps `linear` for an autograd Function that does the same, inside which nothing can be deferred."""
-    if origin(nn.functional.linear).startswith("deepspeed."):
+    if "deepspeed" in sys.modules and origin(nn.functional.linear).startswith("deepspeed."):
         return replaced(nn.functional, "linear", torch._C._nn.linear)
     return nullcontext()
 
 
 class _OnLinear(TorchFunctionMode):
-    def __init__(self, linear: Callable[..., Tensor]) -> None:
+    """Hands `defer` each `linear` with at least `width` outputs."""
+
+    def __init__(self, defer: Callable[[Tensor, Tensor, Tensor | None], Tensor], width: int) -> None:
         super().__init__()
-        self.linear = linear
+        self.defer, self.width, self.was_reached = defer, width, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.linear if function is torch._C._nn.linear else function)(*args, **kwargs or {})
+        return (self._linear if function is torch._C._nn.linear else function)(*args, **kwargs or {})
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The parameters have `torch.nn.functional.linear`'s names."""
+        if weight.ndim != 2 or weight.shape[0] < max(2, self.width) or isinstance(input, DeferredLogits):
+            return torch._C._nn.linear(input, weight, bias)
+        self.was_reached = True
+        return self.defer(input, weight, bias)
 
 
 def _run(inputs: HeadInputs) -> Tensor:
     assert inputs.weight is not None
-    return torch._C._nn.linear(inputs.hidden, inputs.weight, inputs.bias)
+    hidden = inputs.hidden
+    if inputs.mesh is not None:
+        from torch.distributed.tensor import DTensor
+
+        hidden = DTensor.from_local(hidden, inputs.mesh, run_check=False)
+    return torch._C._nn.linear(hidden, inputs.weight, inputs.bias)

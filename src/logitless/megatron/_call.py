@@ -37,7 +37,6 @@ class FusedMethod:
 
     def __init__(self, lm: Any, name: str, defer: bool = False, unknown_wrapper: str | None = None) -> None:
         self.lm, self.defer, self.unknown_wrapper = lm, defer, unknown_wrapper
-        self.made_with_grad = torch.is_grad_enabled()
         self.shadowed = name in vars(lm)
         self.__wrapped__ = current(getattr(lm, name))  # the name that inspect.signature follows
 
@@ -49,17 +48,14 @@ class FusedMethod:
         if nested or not (self.defer or wants_loss and PATCH_OPTIONS in vars(lm)) or has_value_head(lm):
             return method(*args, **kwargs)
 
-        # Deferred logits are scored by the code that made this object, and a loss inside this call.
-        scored_with_grad = self.made_with_grad if self.defer else torch.is_grad_enabled()
-        with _Call(lm, given.get("labels"), self.defer, self.unknown_wrapper).running(scored_with_grad):
+        with _Call(lm, given.get("labels"), self.defer, self.unknown_wrapper).running():
             output = method(*args, **kwargs)
         return output if self.defer else tree_map_only(DeferredLogits, _real, output)
 
 
 def to_deferred(lm: Any, logits: Tensor) -> DeferredLogits:
-    """The stand-in for [b, s, V/tp] logits, computed or not."""
-    if _is_pending(logits):
-        assert isinstance(logits, DeferredLogits)
+    """The stand-in for [..., V/tp] logits, computed or not."""
+    if isinstance(logits, DeferredLogits) and logits.fused:
         return logits
     real, group = _real(logits), tp_group(lm)
     width = real.shape[-1]
@@ -85,7 +81,7 @@ class _Call:
     In a compiled model these methods run eagerly: the compiler would misjudge the checks, and read the stand-in.
     """
 
-    @torch._disable_dynamo
+    @torch.compiler.disable
     def __init__(self, lm: Any, labels: Tensor | None, defer: bool, unknown_wrapper: str | None) -> None:
         from megatron.core.transformer import multi_token_prediction
 
@@ -101,12 +97,12 @@ class _Call:
         self.predictions: Tensor | None = None
 
     @contextmanager
-    def running(self, scored_with_grad: bool) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.why_unfused:
                 warn_unfused(self.lm, self.why_unfused)
             else:
-                stack.enter_context(deferring_head(self.lm, scored_with_grad, defer_gathered=self.defer))
+                stack.enter_context(deferring_head(self.lm, defer_gathered=self.defer))
             stack.enter_context(redirected(self.lm, _LOSS, self.loss))
             if self.real_linear_loss:
                 stack.enter_context(redirected(self.lm.output_layer, _LINEAR_LOSS, self.linear_loss))
@@ -114,7 +110,7 @@ class _Call:
                 stack.enter_context(redirected(self.mtp_module, _MTP_METRIC, self.mtp_metric))
             yield
 
-    @torch._disable_dynamo
+    @torch.compiler.disable
     def loss(self, labels: Tensor, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         """[b, s] labels and [s, b, V/tp] logits to the [b, s] loss."""
         is_main = labels is self.main_labels  # an MTP head gets a rolled copy
@@ -123,20 +119,23 @@ class _Call:
         is_mtp = not is_main and self.mtp_losses_left > 0
         self.mtp_losses_left -= is_mtp
         pending = _is_pending(logits)
+        if labels.shape != logits.shape[1::-1]:
+            raise ValueError(f"labels has shape {list(labels.shape)}; pass [batch, sequence], {[*logits.shape[1::-1]]}")
         if self.own_loss or not (pending or patch_options(self.lm).get("vocab_size")):
             return self.real_loss(labels, _real(logits), *args, **kwargs)
 
         returns_argmax = any(args) or kwargs.get("return_argmax", False)  # from 0.21 on
         predicts = returns_argmax or pending and is_mtp and self.lm.training and self.real_mtp_metric is not None
         # Megatron's loss takes any negative label, and leaves it to the loss mask.
-        out = to_deferred(self.lm, logits.transpose(0, 1)).logprobs(
-            labels, mask=labels >= 0, entropy=False, top_k=1 if predicts else None
+        out = to_deferred(self.lm, logits).logprobs(
+            labels.T.clamp(min=-1), ignore_index=-1, entropy=False, top_k=1 if predicts else None
         )
+        loss = -out.log_probs.T.contiguous()
         if out.top_ids is not None:
-            self.predicted_logits, self.predictions = logits, out.top_ids[..., 0].transpose(0, 1).contiguous()
-        return (-out.log_probs, self.predictions) if returns_argmax else -out.log_probs
+            self.predicted_logits, self.predictions = logits, out.top_ids[..., 0]
+        return (loss, self.predictions) if returns_argmax else loss
 
-    @torch._disable_dynamo
+    @torch.compiler.disable
     def linear_loss(
         self, hidden: Tensor, weight: Tensor, labels: Tensor, reduction: str = "none", ignore_index: int = -100
     ) -> Tensor:
@@ -151,7 +150,7 @@ class _Call:
         deferred = to_deferred(self.lm, logits.transpose(0, 1))
         return -deferred.logprobs(labels, entropy=False, ignore_index=ignore_index).log_probs
 
-    @torch._disable_dynamo
+    @torch.compiler.disable
     def mtp_metric(self, mtp_logits: Tensor, mtp_labels: Tensor, loss_mask: Tensor, *args: Any, **kwargs: Any) -> Any:
         """How many tokens an MTP head predicted rightly, and out of how many. Megatron's would read the logits."""
         if mtp_logits is not self.predicted_logits or self.predictions is None or not _is_pending(mtp_logits):

@@ -1,7 +1,6 @@
 """A model's forward that ends in log-probs, in the user's loss, or in a `Teacher`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from logitless.ops.logprobs import OPTION_DEFAULTS
 
-from ._model import find_language_model, has_value_head, holds_head, tp_group
+from ._model import find_language_model, has_value_head, holds_head
 from ._seam import DeferredLogits, defer_logits
 
 
@@ -48,20 +47,13 @@ def forward_teacher(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call `model(*args, **kwargs)` without gradients or logits: its `Teacher`, for a student's `teacher=`.
 
     `hidden` is [b, s, H], laid out like the student's labels, and `weight` is this rank's rows of the model's own
-    weight, not a copy. A pipeline stage without the output layer returns its usual output.
+    weight: using the teacher after that has changed is an error.
+    A pipeline stage without the output layer returns its usual output.
     """
-    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-
     lm, _ = find_language_model(model)
     if not holds_head(lm):
         return model(*args, **kwargs)
-    logits = _deferred_logits(model, lm, args, kwargs)
-    teacher = logits.as_teacher()
-    if teacher.hidden.shape[:2] == logits.shape[:2]:
-        return teacher
-    # Whole, it serves a student with sequence parallelism or without.
-    whole = gather_from_sequence_parallel_region(teacher.hidden.transpose(0, 1).contiguous(), group=tp_group(lm))
-    return replace(teacher, hidden=whole.transpose(0, 1))
+    return _deferred_logits(model, lm, args, kwargs).as_teacher()
 
 
 def _forward(model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Any, dict]:
@@ -72,8 +64,8 @@ def _forward(model: nn.Module, args: tuple, labels: Tensor | None, kwargs: dict[
         kwargs["labels"] = labels
     if not holds_head(lm):
         return model(*args, **kwargs), options
-    if not isinstance(labels, Tensor):
-        raise TypeError(f"labels is a {type(labels).__name__}; the last stage needs a [batch, sequence] tensor")
+    if not isinstance(labels, Tensor | None):
+        raise TypeError(f"labels is a {type(labels).__name__}; pass a [batch, sequence] tensor, or None")
     return _deferred_logits(model, lm, args, kwargs), options
 
 

@@ -2,51 +2,51 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from logitless._hosts.graph import inside_function
 from logitless._hosts.head import HeadInputs
-from logitless._hosts.logits import DeferredLogits
+from logitless._hosts.logits import HeadOutputs
+from logitless._hosts.obstacles import why_call_needs_logits
 from logitless._hosts.per_thread import current, redirected
+from logitless._hosts.scoring import next_habit
 from logitless.ops.grad_sink import WeightAndGradSink
 
-from ._model import tp_group
+from ._model import tp_group, vocabulary_layers
 from ._options import patch_options
 from ._reasons import own_logits, warn_unfused
 
 _LOGITS_USED = "code between its output layer and its loss reads or changes them"
-_IN_FUNCTION = "its output layer runs inside a torch.autograd.Function, such as a reentrant checkpoint"
 
 
 @contextmanager
-def deferring_head(lm: Any, scored_with_grad: bool, defer_gathered: bool) -> Iterator[None]:
+def deferring_head(lm: Any, defer_gathered: bool) -> Iterator[None]:
     """Within the block, `ColumnParallelLinear.forward` gives a stand-in when it runs as `lm`'s output layer.
 
-    A subclass's own forward still runs around that, so a scale or a softcap in it is recorded like the model's.
+    The forward of a subclass or of an adapter still runs around that, so the stand-in sees its scale, softcap or sum.
     """
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    head, real_matmul = lm.output_layer, current(ColumnParallelLinear.forward)
+    head, layers, real_matmul = lm.output_layer, vocabulary_layers(lm), current(ColumnParallelLinear.forward)
 
-    @torch._disable_dynamo  # the compiler cannot make a stand-in
+    @torch.compiler.disable  # the compiler cannot make a stand-in
     def forward(*args: Any, **kwargs: Any) -> Any:
-        reached = False
+        outputs: HeadOutputs | None = None
 
         def matmul(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal reached
-            if layer is not head:
+            nonlocal outputs
+            if layer not in layers:
                 return real_matmul(layer, *args, **kwargs)
-            reached = True
-            return _defer_matmul(lm, partial(real_matmul, head), scored_with_grad, defer_gathered, *args, **kwargs)
+            outputs = outputs or HeadOutputs(lambda _: warn_unfused(lm, _LOGITS_USED), next_habit(head))
+            return _defer_matmul(lm, layer, partial(real_matmul, layer), outputs, defer_gathered, *args, **kwargs)
 
         with redirected(ColumnParallelLinear, "forward", matmul):
             output = type(head).forward(head, *args, **kwargs)
-        if not (reached or kwargs.get("output_cross_entropy_loss")):
+        if not (outputs or kwargs.get("output_cross_entropy_loss")):
             warn_unfused(lm, own_logits(head))
         return output
 
@@ -56,8 +56,9 @@ def deferring_head(lm: Any, scored_with_grad: bool, defer_gathered: bool) -> Ite
 
 def _defer_matmul(
     lm: Any,
+    layer: Any,
     real_matmul: Callable[..., Any],
-    scored_with_grad: bool,
+    outputs: HeadOutputs,
     defer_gathered: bool,
     input_: Tensor,
     weight: Tensor | None = None,
@@ -66,7 +67,7 @@ def _defer_matmul(
     **kwargs: Any,
 ) -> Any:
     """From `input_` on, the arguments and the result are those of `ColumnParallelLinear.forward`."""
-    layer, group = lm.output_layer, tp_group(lm)
+    group = tp_group(lm)
     weight = layer.weight if weight is None else weight
 
     def run(hidden: Tensor) -> Any:
@@ -75,9 +76,6 @@ def _defer_matmul(
     split = group.size() > 1
     gathered = split and bool(layer.gather_output if runtime_gather_output is None else runtime_gather_output)
     if weight is None or input_.ndim != 3 or gathered and not defer_gathered:
-        return run(input_)
-    if scored_with_grad and inside_function():  # a stand-in could not carry its gradient out of the Function
-        warn_unfused(lm, _IN_FUNCTION)
         return run(input_)
     inputs = MegatronHead(
         input_,
@@ -90,18 +88,42 @@ def _defer_matmul(
         into_main_grad=layer.gradient_accumulation_fusion,
         defaults=patch_options(lm),
     )
-    logits = DeferredLogits.of_head(
-        inputs, lambda given: run(given.hidden)[0], lambda _: warn_unfused(lm, _LOGITS_USED)
-    )
+    if reason := why_call_needs_logits(inputs.tensors):
+        warn_unfused(lm, reason)
+        return run(input_)
+    logits = outputs.add(inputs, lambda given: run(given.hidden)[0])
     return logits, layer.bias if layer.skip_bias_add else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MegatronHead(HeadInputs):
     """`hidden` is [s, b, H], or [s/tp, b, H] under sequence parallelism."""
 
     reduce_hidden_grad: bool = True
     into_main_grad: bool = False
+
+    def aliased(self) -> "MegatronHead":
+        return replace(self, hidden=self.hidden.view_as(self.hidden))  # the real layer takes its own parameters
+
+    def with_whole_sequence(self) -> "MegatronHead":
+        from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+        if not self.sequence_parallel:
+            return self
+        # The op then sums the gradient over the ranks, so the gather's backward only takes this rank's part.
+        gather = partial(gather_from_sequence_parallel_region, tensor_parallel_output_grad=False, group=self.group)
+        states: Any = {name: gather(x) for name, x in self.tensors.items() if name.endswith("hidden")}
+        return replace(self, **states, sequence_parallel=False)
+
+    def with_adapter(self, adapter: HeadInputs, scale: float) -> HeadInputs | None:
+        from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
+
+        if not isinstance(adapter, MegatronHead) or adapter.reduce_hidden_grad != self.reduce_hidden_grad:
+            return None
+        if self.sequence_parallel and not adapter.sequence_parallel:  # as in Megatron-Bridge's LoRA
+            part = scatter_to_sequence_parallel_region(adapter.hidden, group=self.group)
+            adapter = replace(adapter, hidden=part, sequence_parallel=True)
+        return super().with_adapter(adapter, scale)
 
     def weight_and_sink(self) -> WeightAndGradSink:
         if self.into_main_grad and hasattr(self.weight, "main_grad"):

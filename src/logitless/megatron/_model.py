@@ -54,6 +54,17 @@ def has_value_head(lm: Any) -> bool:
     return isinstance(head, nn.Linear) and head.out_features * tp_group(lm).size() < lm.vocab_size
 
 
+def vocabulary_layers(lm: Any) -> list[Any]:
+    """The output layer's matmuls over the vocabulary: its own, and then that of a low-rank adapter on it."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    head = lm.output_layer
+    if isinstance(head, ColumnParallelLinear):
+        return [head]
+    layers = [x for x in head.modules() if isinstance(x, ColumnParallelLinear) and x.output_size >= lm.vocab_size]
+    return sorted(layers, key=lambda layer: -layer.input_size) if len(layers) == 2 else []
+
+
 def tp_group(lm: Any) -> Any:
     from megatron.core import parallel_state
 

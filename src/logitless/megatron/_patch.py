@@ -1,13 +1,12 @@
 """Make a model's own loss fused, and undo that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
-from logitless._hosts.options import checked_options
+from logitless._hosts.options import PatchReport, checked_options
 
 from ._call import FusedMethod
 from ._model import find_language_model, has_value_head, holds_head
@@ -17,14 +16,6 @@ from ._reasons import why_own_logits, why_own_loss, why_unfused
 _ENTRIES = ("forward", "_postprocess")  # the schedule that overlaps 1F1B calls only the second
 
 
-@dataclass(frozen=True)
-class PatchReport:
-    """What `patch` did to one chunk. An unfused chunk gives the same results, from its full logits."""
-
-    status: Literal["fused", "unfused", "skipped"]
-    reason: str | None = None
-
-
 def patch(
     model: nn.Module | Sequence[nn.Module],
     *,
@@ -32,12 +23,21 @@ def patch(
     logit_dtype: torch.dtype | None = None,
     backend: str = "auto",
     skip_mass: float = 0.0,
+    tolerance: float = 0.0,
+    memory_budget: int | None = None,
 ) -> list[PatchReport]:
     """Make `model(..., labels=labels)` compute its [b, s] loss without logits; one report for each chunk.
 
     The keywords are `linear_logprobs`'s, and become this model's defaults. Patching again replaces them.
     """
-    options = checked_options(vocab_size=vocab_size, logit_dtype=logit_dtype, backend=backend, skip_mass=skip_mass)
+    options = checked_options(
+        vocab_size=vocab_size,
+        logit_dtype=logit_dtype,
+        backend=backend,
+        skip_mass=skip_mass,
+        tolerance=tolerance,
+        memory_budget=memory_budget,
+    )
     found = _language_models(model)
     for lm, _ in found:
         if vocab_size is not None and lm is not None and vocab_size > lm.vocab_size:

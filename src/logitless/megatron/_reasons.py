@@ -7,38 +7,38 @@ import torch
 from torch import Tensor, nn
 
 from logitless._hosts.head import HeadInputs
-from logitless._hosts.logits import DeferredLogits
+from logitless._hosts.logits import DeferredLogits, HeadOutputs
+from logitless._hosts.obstacles import why_module_needs_logits
 from logitless._hosts.per_thread import current, redirected
 from logitless._hosts.replaced import origin
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback
+
+from ._model import vocabulary_layers
 
 
 def why_unfused(lm: Any) -> str | None:
     """Why the real output layer has to run, or None when it is built on a plain matmul that nobody watches."""
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
-    head, config = lm.output_layer, lm.config
-    if not isinstance(head, ColumnParallelLinear) or _overrides(head, ColumnParallelLinear, "_forward_impl"):
+    head, config, layers = lm.output_layer, lm.config, vocabulary_layers(lm)
+    if not layers or any(_overrides(layer, ColumnParallelLinear, "_forward_impl") for layer in layers):
         return own_logits(head)
     # Up to 0.15 the layer itself keeps one of Megatron's functions in _forward_impl.
-    matmuls = current(ColumnParallelLinear.forward), getattr(head, "_forward_impl", None)
+    matmuls = current(ColumnParallelLinear.forward), *(getattr(layer, "_forward_impl", None) for layer in layers)
     if _set_on_instance(head, "forward") or any(map(_is_foreign, matmuls)):
         return "the output layer's forward has been replaced"
-    if head._forward_hooks or head._backward_hooks or head._backward_pre_hooks:
-        return "the output layer has hooks that see its logits or their gradient"
-    every_module = nn.modules.module
-    if (
-        every_module._global_forward_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    ):
-        return "global module hooks see the logits or their gradient"
+    if head._forward_hooks:
+        return "the output layer has hooks that see its logits"
+    if nn.modules.module._global_forward_hooks:
+        return "global module hooks see the logits"
+    if reason := why_module_needs_logits(head):
+        return reason
     if config.defer_embedding_wgrad_compute:
         return "defer_embedding_wgrad_compute keeps the gradient of the logits"
     weight = _weight(lm)
     if type(weight) not in (Tensor, nn.Parameter):
         return f"the output weight is a {type(weight).__name__}, not a plain tensor"
-    if hasattr(weight, "__fsdp_param__") or getattr(head, "gtp_remat_size", 1) > 1:
+    if hasattr(weight, "__fsdp_param__") or getattr(layers[0], "gtp_remat_size", 1) > 1:
         return "the output weight is sharded beyond tensor parallelism"
     if getattr(config, "mtp_kl_loss_weight", 0) > 0:
         return "mtp_kl_loss_weight distils from the full logits"
@@ -58,14 +58,12 @@ def why_own_logits(lm: Any) -> str | None:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     head = lm.output_layer
-    if not _overrides(head, ColumnParallelLinear, "forward"):
+    if not isinstance(head, ColumnParallelLinear) or not _overrides(head, ColumnParallelLinear, "forward"):
         return None
-    weight = _weight(lm).new_zeros((), device="cpu").expand(_weight(lm).shape)
+    weight = _weight(lm).new_zeros((), dtype=torch.float32, device="cpu").expand(_weight(lm).shape)
 
     def matmul(layer: Any, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return DeferredLogits.of_head(
-            HeadInputs(input_, weight), lambda given: given.hidden @ weight.T, lambda _: None
-        ), None
+        return HeadOutputs(lambda _: None).add(HeadInputs(input_, weight), lambda given: given.hidden @ weight.T), None
 
     try:
         with torch.no_grad(), redirected(ColumnParallelLinear, "forward", matmul):
@@ -103,11 +101,12 @@ def why_own_loss(lm: Any) -> str | None:
 
 
 def warn_unfused(lm: nn.Module, reason: str) -> None:
-    warn_once(f"logitless computes the full logits of this {type(lm).__name__}: {reason}")
+    warn_fallback(f"logitless computes the full logits of this {type(lm).__name__}: {reason}")
 
 
 def _weight(lm: Any) -> Tensor:
-    return lm.shared_embedding_or_output_weight() if lm.output_layer.weight is None else lm.output_layer.weight
+    weight = vocabulary_layers(lm)[0].weight
+    return lm.shared_embedding_or_output_weight() if weight is None else weight
 
 
 def _overrides(module: nn.Module, base: type, name: str) -> bool:

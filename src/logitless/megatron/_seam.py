@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from logitless._hosts.logits import DeferredLogits
 from logitless._hosts.per_thread import current, redirected
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback
 
 from ._call import FusedMethod, to_deferred
 from ._model import find_language_model, has_value_head, holds_head
@@ -34,7 +34,7 @@ def defer_logits(model: nn.Module) -> Iterator[None]:
     try:
         lm, unknown_wrapper = find_language_model(model)
     except TypeError:
-        warn_once(
+        warn_fallback(
             f"logitless leaves this {type(model).__name__} its logits: it holds no single Megatron language model"
         )
         lm = unknown_wrapper = None

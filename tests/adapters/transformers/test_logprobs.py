@@ -6,7 +6,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from logitless.adapters.transformers import causal_lm_logprobs  # noqa: E402
+from logitless.adapters.transformers import causal_lm_logprobs, causal_lm_token_loss  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
     BACKEND,
     FAMILIES,
@@ -97,7 +97,7 @@ def test_a_hook_that_scales_and_caps_stays_fused(device):
         lambda x: x.clamp(max=1),
         lambda x: x.tanh().tanh(),
         lambda x: x * -1,
-        lambda x: x.mul_(2),
+        lambda x: x.add_(x.detach().sin()),
         lambda x: x.roll(1, 2),
         lambda x: x * torch.linspace(1, 2, VOCAB, device=x.device),
         lambda x: torch.cat([x[..., 1:], x[..., :1]], -1),
@@ -109,7 +109,8 @@ def test_any_other_change_falls_back_to_real_logits(change, device):
     with pytest.warns(UserWarning, match="GraniteForCausalLM's full logits: its logits go through"):
         assert_matches_logits(model, device)
     calls = count_forwards(model)
-    causal_lm_logprobs(model, padded_batch(device))  # no second warning
+    with pytest.warns(UserWarning, match="full logits"):
+        causal_lm_logprobs(model, padded_batch(device))
     assert len(calls) == 1
 
 
@@ -175,7 +176,8 @@ def test_frozen_head_and_gradient_checkpointing(device):
         ({"target_modules": ["q_proj", "down_proj"]}, True),
         ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, True),
         ({"target_modules": ["q_proj"], "trainable_token_indices": [5, 40]}, True),  # calls linear by keyword
-        ({"target_modules": ["q_proj", "lm_head"]}, False),
+        ({"target_modules": ["q_proj", "lm_head"]}, True),
+        ({"target_modules": ["lm_head"], "use_dora": True}, False),
     ],
 )
 def test_peft(lora, fused, device):
@@ -209,6 +211,31 @@ def test_the_routers_loss_comes_back(device):
     loss = -out.log_probs.sum() / (batch["attention_mask"].sum() - 1) + model.router_aux_loss_coef * out.aux_loss
     assert_same_gradients(gradients(model, loss), gradients(model, model(**batch).loss))
     assert causal_lm_logprobs(model, batch | {"output_router_logits": False}, backend="unfused").aux_loss is None
+
+
+def test_the_models_other_outputs_come_back_lined_up_with_the_batch(device):
+    model, batch = tiny_model("mixtral", device), padded_batch(device)
+    batch |= {"output_hidden_states": True, "output_attentions": True}
+    _, outputs = causal_lm_logprobs(model, batch, return_outputs=True, backend="unfused")
+    attended = batch["attention_mask"].bool()
+    stock = model(**batch, position_ids=(attended.cumsum(1) - 1).clamp(min=0))
+    pairs = attended[:, :, None] & attended[:, None]
+    close(outputs.hidden_states[-1][attended], stock.hidden_states[-1][attended])
+    close(outputs.attentions[0].movedim(1, -1)[pairs], stock.attentions[0].movedim(1, -1)[pairs])
+    close(outputs.router_logits[0][attended.flatten()], stock.router_logits[0][attended.flatten()])
+    assert outputs.logits is None and outputs.hidden_states[-1].requires_grad
+
+
+def test_a_loss_in_one_pass(device, backend):
+    model, batch = tiny_model("gemma2", device), padded_batch(device)
+    weights = torch.linspace(-1, 2, 3 * LENGTH, device=device).view(3, LENGTH)
+    loss, out = causal_lm_token_loss(
+        model, batch, lambda out, w: w * out.log_probs + 0.3 * out.entropy, weights, temperature=0.8, backend=backend
+    )
+    log_probs, entropy, _ = from_logits(model, batch, 0.8)
+    close(out.log_probs, log_probs)
+    close(loss, objective(log_probs, entropy), atol=1e-4)
+    assert_same_gradients(gradients(model, loss), gradients(model, objective(log_probs, entropy)))
 
 
 def test_inputs_embeds_get_their_gradient(device):

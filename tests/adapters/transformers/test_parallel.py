@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.hosts.changes import set_an_entry
+from logitless import FallbackWarning, defer_logits
+from tests.hosts.changes import Reversed, no_fallback, set_an_entry
 from tests.support.no_gpu import accelerate as no_gpu
 from tests.support.ranks import rank_device, run_ranks
 
@@ -116,7 +117,7 @@ def compare(wrapper, change=None):
     spy = LogitsSpy()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for step in range(3):  # under FSDP, the first step learns the softcap
+        for step in range(3):
             batches = [padded_batch(rank_device(), seed=2 * step + rank) for rank in range(2)]
             with spy:
                 out = causal_lm_logprobs(wrapped, batches[dist.get_rank()], backend=BACKEND)
@@ -138,7 +139,7 @@ def test_fallback(wrapper, change):
     assert on_two_ranks(compare, wrapper, change) == [(True, 1)] * 2
 
 
-def read_after_the_forward(wrapper, with_loss):
+def read_after_the_forward(wrapper, with_loss, fused):
     """By then FSDP has freed the head's weight, and every wrapper has hung its hooks on the stand-in."""
     wrapped, model, reference = wrapped_and_reference(wrapper)
     patch(wrapped, backend=BACKEND)
@@ -146,20 +147,55 @@ def read_after_the_forward(wrapper, with_loss):
     def loss(lm, seed):
         ids = padded_batch(rank_device(), seed)["input_ids"]
         output = lm(input_ids=ids, labels=ids)
-        z_loss = output.logits.logsumexp(-1).square().mean()
+        z_loss = (output.logits if fused else output.logits + 1).logsumexp(-1).square().mean()
         return z_loss + output.loss if with_loss else z_loss
 
-    with pytest.warns(UserWarning, match="logsumexp"):
+    with no_fallback() if fused else pytest.warns(UserWarning, match="`add`"):
         for step in range(3):
             got = whole_gradients(wrapped, model, loss(wrapped, 2 * step + dist.get_rank()))
             wanted = sum(loss(reference, 2 * step + rank) for rank in range(2)) / 2
             assert_same_gradients(got, gradients(reference, wanted))
 
 
-@pytest.mark.parametrize("with_loss", [False, True])
+@pytest.mark.parametrize("with_loss, fused", [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_logits_read_after_a_patched_forward_train_the_model(wrapper, with_loss):
-    on_two_ranks(read_after_the_forward, wrapper, with_loss)
+def test_logits_read_after_a_patched_forward_train_the_model(wrapper, with_loss, fused):
+    on_two_ranks(read_after_the_forward, wrapper, with_loss, fused)
+
+
+def row_by_row(logits, ids):
+    logits.div_(0.7)
+    rows = [row.log_softmax(-1).gather(1, labels[:, None]) for row, labels in zip(logits, ids, strict=True)]
+    return torch.stack(rows).square().mean()
+
+
+def through_a_function(logits, ids):
+    """As with flash-attn's cross entropy."""
+    return torch.nn.functional.cross_entropy(Reversed.apply(logits.flatten(0, 1)), ids.flatten())
+
+
+def shifted_loss(logits, ids):
+    loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+    return loss * (1 + (logits.argmax(-1) == ids).float().mean())
+
+
+def a_trainers_own_loss(wrapper, loss_fn):
+    wrapped, model, reference = wrapped_and_reference(wrapper)
+    for step in range(3):
+        batches = [padded_batch(rank_device(), 2 * step + rank)["input_ids"] for rank in range(2)]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore" if loss_fn is through_a_function else "error", FallbackWarning)
+            with defer_logits(wrapped, backend=BACKEND):
+                logits = wrapped(input_ids=batches[dist.get_rank()]).logits
+            got = whole_gradients(wrapped, model, loss_fn(logits, batches[dist.get_rank()]))
+        wanted = sum(loss_fn(reference(input_ids=ids).logits, ids) for ids in batches) / 2
+        assert_same_gradients(got, gradients(reference, wanted))
+
+
+@pytest.mark.parametrize("loss_fn", [row_by_row, through_a_function, shifted_loss])
+@pytest.mark.parametrize("wrapper", ["ddp_static_graph", "fsdp1", "fsdp_tied", "fsdp_head_alone", "zero3"])
+def test_a_trainers_own_loss(wrapper, loss_fn):
+    on_two_ranks(a_trainers_own_loss, wrapper, loss_fn)
 
 
 def accumulate_without_the_engine(wrapper, reads_logits):
@@ -210,7 +246,7 @@ def weight_copies_alive_at_backward():
     copies, alive = [], []
 
     def note_the_copy(head, args, logits):
-        copies.append(StorageWeakRef(logits._source.inputs.weight.untyped_storage()))
+        copies.append(StorageWeakRef(logits._virtual.values.head.weight.untyped_storage()))
 
     model.lm_head.register_forward_hook(note_the_copy)
     for _ in range(2):
@@ -220,8 +256,8 @@ def weight_copies_alive_at_backward():
     return alive
 
 
-def test_under_fsdp_only_the_step_that_learns_the_softcap_keeps_a_copy_of_the_weight():
-    assert run_ranks(2, weight_copies_alive_at_backward) == [[True, False]] * 2
+def test_under_fsdp_no_copy_of_the_weight_lasts_into_backward():
+    assert run_ranks(2, weight_copies_alive_at_backward) == [[False, False]] * 2
 
 
 def compare_mixed_precision():

@@ -1,11 +1,13 @@
 """Distillation between two Transformers models equals that from both models' real logits."""
 
+import dataclasses
+
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
-from logitless import Teacher  # noqa: E402
+from logitless import Teacher, linear_logprobs  # noqa: E402
 from logitless.adapters.transformers import causal_lm_logprobs, causal_lm_teacher  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
     BACKEND,
@@ -106,8 +108,43 @@ def test_a_teacher_for_another_batch_is_refused(device):
         causal_lm_logprobs(model, batch, teacher=teacher)
 
 
+def test_a_teacher_with_lora_on_its_head(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, target_modules=["lm_head"])
+    larger = peft.get_peft_model(tiny_model("granite", device), config)
+    assert not assert_matches_logits(tiny_model("llama", device), larger, padded_batch(device))
+
+
 def test_a_model_that_changes_its_logits_cannot_teach(device):
     model = tiny_model("llama", device)
     model.lm_head.register_forward_hook(lambda _, __, x: x.clamp(max=1))
     with pytest.raises(ValueError, match="cannot be a Teacher"), pytest.warns(UserWarning, match="`clamp`"):
         causal_lm_teacher(model, padded_batch(device))
+
+
+def load_other_weights(model):
+    model.load_state_dict({name: 1.1 * x for name, x in model.state_dict().items()})
+
+
+def step_a_fused_optimizer(model):
+    model.lm_head.weight.grad = torch.ones_like(model.lm_head.weight)
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+
+
+def average_through_data(model):
+    model.lm_head.weight.data.mul_(0.99)
+
+
+@pytest.mark.parametrize("change", [load_other_weights, step_a_fused_optimizer, average_through_data])
+def test_a_teacher_does_not_follow_the_live_weight(change, device):
+    device = "cpu" if change is average_through_data else device  # on a GPU this one is a device assertion
+    model, batch = tiny_model("llama", device), padded_batch(device)
+    teacher, old = causal_lm_teacher(model, batch), from_logits(model, batch)[2].detach()
+    kept = dataclasses.replace(teacher, weight=teacher.weight.clone())
+    change(model)
+    with pytest.raises(RuntimeError, match="the teacher's weight has changed"):
+        causal_lm_logprobs(model, batch, teacher=teacher, backend="unfused")
+    with pytest.raises(RuntimeError, match="the teacher's weight has changed"):
+        linear_logprobs(teacher.hidden, model.lm_head.weight, None, teacher=teacher, backend="unfused")
+    out = causal_lm_logprobs(model, batch, teacher=kept, backend="unfused")
+    close(out.divergence, kl(from_logits(model, batch)[2], old))

@@ -101,7 +101,7 @@ def isolated():
             unset_hf_deepspeed_config()
 
 
-def train(patched, family="gemma2", lora=False, compute_metrics=None, **settings):
+def train(patched, family="gemma2", lora=False, callables=None, **settings):
     model = tiny_model(family, "cpu", tie_word_embeddings=family == "qwen3", use_cache=False)
     if lora:
         import peft
@@ -113,7 +113,7 @@ def train(patched, family="gemma2", lora=False, compute_metrics=None, **settings
     with isolated(), tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         arguments = transformers.TrainingArguments(folder, **SETTINGS | settings)
-        trainer = transformers.Trainer(model, arguments, train_dataset=dataset(), compute_metrics=compute_metrics)
+        trainer = transformers.Trainer(model, arguments, train_dataset=dataset(), **callables or {})
         with LogitsSpy() as spy:
             trainer.train()
             trainer.evaluate(dataset()[:4])
@@ -122,7 +122,7 @@ def train(patched, family="gemma2", lora=False, compute_metrics=None, **settings
         (name, log["step"]): value
         for log in trainer.state.log_history
         for name, value in log.items()
-        if name in ("loss", "grad_norm", "eval_loss", "eval_mean_logit")
+        if name in ("loss", "grad_norm", "eval_loss", "eval_mean")
     }
     updates = {name: after[name].cpu() - p for name, p in before.items()}
     return Run(metrics, updates, spy.seen, [str(w.message) for w in caught if "full logits" in str(w.message)])
@@ -132,12 +132,22 @@ def assert_as_stock(**settings):
     stock, ours = train(False, **settings), train(True, **settings)
     assert len(stock.metrics) >= 5 and ours.metrics == pytest.approx(stock.metrics, rel=1e-5)
     assert_same_gradients(ours.updates, stock.updates)
-    reads_logits = "compute_metrics" in settings
+    reads_logits = settings.get("callables", {}).keys() == {"compute_metrics"}
     assert stock.made_logits and ours.made_logits == reads_logits and len(ours.warnings) == reads_logits
 
 
-def mean_logit(predictions):
-    return {"mean_logit": float(predictions.predictions.mean())}
+def mean(predictions):
+    return {"mean": float(predictions.predictions.mean())}
+
+
+def top_ids(logits, labels):
+    return logits.argmax(-1)
+
+
+def own_loss(outputs, labels, num_items_in_batch):
+    logits, labels = outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:]
+    losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    return (losses * (1 - (-losses).exp())).sum() / num_items_in_batch
 
 
 CASES = {
@@ -146,7 +156,9 @@ CASES = {
     "router loss": {"family": "mixtral"},
     "label smoothing": {"label_smoothing_factor": 0.2},
     "lora": {"family": "llama", "lora": True, "gradient_checkpointing": True},
-    "metrics from logits": {"compute_metrics": mean_logit},
+    "metrics from logits": {"callables": {"compute_metrics": mean}},
+    "token accuracy": {"callables": {"compute_metrics": mean, "preprocess_logits_for_metrics": top_ids}},
+    "compute_loss_func": {"callables": {"compute_loss_func": own_loss}},
 }
 
 

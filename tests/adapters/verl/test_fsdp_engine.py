@@ -110,9 +110,9 @@ def test_lora(check, strategy):
     check("compare_lora", strategy=strategy)
 
 
-def test_lora_on_the_head_runs_for_real(check):
+def test_lora_on_the_head_is_fused(check):
     """Under FSDP1, since verl itself cannot wrap such a head in FSDP2."""
-    check("compare_lora", strategy="fsdp", target_modules=["q_proj", "lm_head"], warning="its logits go through `add`")
+    check("compare_lora", strategy="fsdp", target_modules=["q_proj", "lm_head"])
 
 
 def test_a_hook_that_changes_the_logits_gets_them(check):

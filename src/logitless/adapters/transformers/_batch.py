@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from logitless import LogProbs, Teacher
+from logitless.ops.teacher import WEIGHT_CHECKS
 
 _SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
@@ -39,7 +40,8 @@ class Batch:
         self.targets, scored = order.roll(-1, 1), _take(attended, order).roll(-1, 1)
         scored[:, -1:] = False
         self.sources = order
-        if padded and _padding_can_move(lm, self.inputs):  # any position embedding then sees the bare sequence
+        self.moved_padding = padded and _padding_can_move(lm, self.inputs)
+        if self.moved_padding:  # any position embedding then sees the bare sequence
             self.inputs |= {name: _take(self.inputs[name], order) for name in self.inputs.keys() & _TEXT_INPUTS}
         else:
             back = order.argsort(dim=1)
@@ -48,7 +50,7 @@ class Batch:
             scored &= _take(positions, self.targets) > positions  # else a packed sequence ends here
         labels = _take(labels, self.targets)
         self.labels = torch.where(scored & (labels != _SKIPPED), labels, options.get("ignore_index", _SKIPPED))
-        self.options = {name: self._line_up(name, value) for name, value in options.items()}
+        self.options = {name: self.line_up(name, value) for name, value in options.items()}
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         arguments = self.options | {"labels": self.labels}
@@ -61,6 +63,19 @@ class Batch:
     def restore_teacher(self, teacher: Teacher) -> Teacher:
         return replace(teacher, hidden=_take(teacher.hidden, self.sources.argsort(dim=1)))
 
+    def restore_outputs(self, outputs: Any) -> Any:
+        """The model's output without its logits, with the padding back where the batch has it."""
+        places = self.sources.argsort(dim=1)
+        undo = {
+            "hidden_states": lambda x: _take(x, places),
+            "attentions": lambda x: _take(_take(x.movedim(2, 1), places).movedim(3, 1), places).permute(0, 3, 2, 1),
+            "router_logits": lambda x: _take(x.reshape(*places.shape, -1), places).view(x.shape),
+        }
+        fields = {name: x for name, x in outputs.items() if name != "logits"}
+        if self.moved_padding:
+            fields |= {name: tree_map_only(Tensor, undo[name], fields[name]) for name in fields.keys() & undo.keys()}
+        return type(outputs)(**fields)
+
     def check_rows(self, logits: Tensor) -> None:
         if logits.shape[:-1] != self.labels.shape:
             raise ValueError(
@@ -68,7 +83,7 @@ class Batch:
                 "tokens. Use a model that gives one row of logits a token; prompt tuning, for one, adds rows"
             )
 
-    def _line_up(self, name: str, value: Any) -> Any:
+    def line_up(self, name: str, value: Any) -> Any:
         b, s = self.labels.shape
         if isinstance(value, Teacher) and isinstance(value.hidden, Tensor):
             if value.hidden.shape[:-1] != (b, s):
@@ -77,6 +92,8 @@ class Batch:
                     f"[{b}, {s}, H], as causal_lm_teacher does for the same batch"
                 )
             return replace(value, hidden=_take(value.hidden, self.sources))
+        if name.startswith("per_token") and not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}. Pass a [batch, sequence] tensor")
         if not isinstance(value, Tensor) or value.numel() == 1:
             return value
         if value.ndim < 2 or value.shape[0] not in (1, b) or value.shape[1] not in (1, s):
@@ -133,6 +150,8 @@ def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:
 
 def _to(device: torch.device, value: Any) -> Any:
     if isinstance(value, Teacher):
+        if value.weight.device != device and (check_unchanged := WEIGHT_CHECKS.get(value.weight)):
+            check_unchanged()  # the op will see only a copy
         return replace(value, **{name: _to(device, field) for name, field in vars(value).items()})
     return value.to(device) if isinstance(value, Tensor) else value
 
