@@ -22,8 +22,11 @@ from triton.compiler import CompiledKernel
 
 from .cards import Card, is_interpreted
 
-# On AMD cards Triton also specializes on the size of each tensor's storage, which a plan does not fix.
-REPLAYS = not is_interpreted() and not torch.version.hip
+# The releases whose compiled kernels are started as below. On AMD cards Triton also specializes on the size of each
+# tensor's storage, which a plan does not fix.
+REPLAYS = triton.__version__.startswith(("3.5.", "3.6.", "3.7.", "3.8.", "3.9.")) and not (
+    is_interpreted() or torch.version.hip
+)
 
 
 class Launch(NamedTuple):
@@ -33,26 +36,37 @@ class Launch(NamedTuple):
 
 
 class Launcher:
-    """Call it as `launch(kernel, grid, *args, **constants)`. All compile-time arguments come last, and by name.
+    """Call it as `launch(kernel, grid, *args, **constants)`. The grid has one or two sizes, and all compile-time
+    arguments come last, and by name.
 
     It appends to an empty `record`, and replays a full one.
     """
 
     def __init__(self, card: Card, record: list[Launch], device: int = -1, compile_only: bool = False) -> None:
         self.sms, self.tiles, self.record, self._compile_only = card.sms, card.tiles, record, compile_only
-        self._replay = iter(record) if record else None
+        hook = triton.knobs.runtime.launch_enter_hook if record else None  # a profiler's, which only Triton calls
+        self._replay = iter(record) if record and not getattr(hook, "calls", hook) else None
+        self._records = compile_only or (REPLAYS and not record)
         self._stream = None if self._replay is None else triton.runtime.driver.active.get_current_stream(device)
 
     def __call__(self, kernel: triton.JITFunction, grid: tuple[int, ...], *args: object, **constants: Any) -> None:
         if self._replay is not None:
             expected, compiled, trailing = next(self._replay)
             assert kernel is expected, "a plan's launches must not change"
-            compiled[(*grid, 1, 1)[:3]](*args, *trailing, stream=self._stream)
+            start = (
+                grid[0],
+                grid[1] if len(grid) > 1 else 1,
+                1,
+                self._stream,
+                compiled.function,
+                compiled.packed_metadata,
+            )
+            compiled.run(*start, None, None, None, *args, *trailing)
             return
         static = {name: _static(x) for name, x in constants.items()}
         # Fused multiply-adds are no longer the default from Triton 3.10 on.
         compiled = kernel.run(*args, **static, grid=grid, warmup=self._compile_only, enable_fp_fusion=True)
-        if REPLAYS or self._compile_only:
+        if self._records:
             self.record.append(Launch(kernel, compiled, tuple(static[name] for name in kernel.arg_names[len(args) :])))
 
 

@@ -14,7 +14,7 @@ class Transform(NamedTuple):
 
     compensation: float | None  # gives W·h back what it loses, on average, to tensor cores that truncate their sums
     bias: Tensor | None  # fp32, one for each column of the product
-    round_like: Tensor | None  # an empty tensor of the dtype to round to
+    round_like: tl.tensor | None  # an empty tensor of the dtype to round to
     scale: float | None
     softcap: float | None
 

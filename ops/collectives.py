@@ -61,8 +61,8 @@ def start_reduction(partial: Sequence[Tensor | None], options: Options, group: G
         if x is None or x.is_meta:
             continue
         if options.sequence_parallel:
-            totals[i] = x.new_empty(x.shape[0] // options.ranks, x.shape[1])
-            pending.append(dist.reduce_scatter_tensor(totals[i], x, group=group, async_op=True))
+            totals[i] = total = x.new_empty(x.shape[0] // options.ranks, x.shape[1])
+            pending.append(dist.reduce_scatter_tensor(total, x, group=group, async_op=True))
         else:
             pending.append(dist.all_reduce(x, group=group, async_op=True))
 

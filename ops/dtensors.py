@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .checks import check_integer
-from .teacher import Teacher
+from .teacher import Teacher, check_unchanged
 
 
 def is_dtensor(x: Any) -> bool:
@@ -47,6 +47,7 @@ def as_local_call(hidden: Any, weight: Any, labels: Any, options: dict[str, Any]
     if isinstance(pair := options["low_rank"], (tuple, list)) and len(pair) == 2:
         options["low_rank"] = whole(pair[0]), local_rows("low_rank's b", pair[1])
     if isinstance(teacher := options["teacher"], Teacher):
+        check_unchanged(teacher)
         shards = {name: local_rows(f"teacher.{name}", getattr(teacher, name)) for name in ("weight", "bias")}
         options["teacher"] = dataclasses.replace(teacher, hidden=whole(teacher.hidden), **shards)
     options["group"] = mesh.get_group(max(range(mesh.ndim), key=mesh.size))

@@ -53,7 +53,7 @@ class Limits(NamedTuple):
     least_chunk: int = 512  # with fewer tokens, reading the weight takes longer than multiplying with it
     least_kept_share: float = 1 / 8  # of the vocabulary; keeping less saves under 3% of a step
     least_screened: tuple[int, int] = (512, 4096)  # H and V; below these the epilogue and the launches set the pace
-    gpu_block: tuple[int, int] = (4096, 5 * MIB)  # the fallback's most tokens and logits in one block
+    gpu_block: tuple[int, int] = (4096, 10 * MIB)  # the fallback's most tokens and logits in one block
     cpu_block: tuple[int, int] = (1024, MIB)
 
 
@@ -113,6 +113,7 @@ class Plan:
     card: Card
     schedule: Schedule
     scan: Scan
+    scales_late: bool  # whether the int8 scan applies the tokens' scales to each tile's sums, not to each logit
     keep: Keep | None
     kept_rows: int  # the first vocabulary rows, whose logits are kept
     kept_bytes: int  # what the call holds until backward, of the `allowance` that such calls share
@@ -260,6 +261,7 @@ def _plan(problem: Problem, card: Card) -> Plan:
         card=card,
         schedule=schedule,
         scan=scan,
+        scales_late=options.softcap is None and not problem.rank and Inputs._make(problem.dtypes).bias is None,
         keep=keep,
         kept_rows=kept_rows,
         kept_bytes=kept_bytes,
@@ -491,7 +493,7 @@ def _reference_plan(problem: Problem) -> ReferencePlan:
     if tensor_cores and torch.bfloat16 in (options.dtype, options.teacher_dtype):
         tensor_cores = torch.cuda.get_device_capability(device) >= (8, 0)
     # A block's rows of the weight may be cast, and their dW is summed in fp32. Neither should outgrow the block.
-    rows = max(1, min(logits // tokens, max(logits // (4 * problem.h), most_tokens // 4)))
+    rows = max(1, min(logits // tokens, max(logits // problem.h, 1024)))
     rows -= rows % 64 * (rows > 64)
 
     allowance, block_bytes = _allowance(problem), 4 * tokens * min(rows, max(1, options.real_rows))

@@ -123,10 +123,11 @@ def forward(plan: ReferencePlan, inputs: Inputs, options: Options, group: Group,
         )
         local = torch.cat([torch.stack(alone), _kl_sums(blocks, alone)])
     ranks, rank_local = gather_ranks((tuple(x.shared() for x in own), local), inputs, options, group)
-    finished = [None if x.sums is None else merge.with_copies(_finish(x.sums, inputs, options)) for x in ranks]
-    student, *teacher = (
-        merge.outputs_of(*x, *head) for *x, head in zip(own, ranks, finished, blocks.heads, strict=True)
-    )
+    outputs = []
+    for mine, everyone, head in zip(own, ranks, blocks.heads, strict=True):
+        finished = None if everyone.sums is None else merge.with_copies(_finish(everyone.sums, inputs, options))
+        outputs.append(merge.outputs_of(mine, everyone, finished, *head))
+    student, *teacher = outputs
     if not teacher:
         return student, blocks.kept
     whole = merge.normalizers_of(student.stats, teacher[0].stats)
@@ -187,12 +188,16 @@ def _sum_block(
         label_logit[token] = x[row, column]
         x[row, column] = ABSENT
     below = x.sub_(torch.amax(x, 1, out=out.m)[:, None])
-    u = (below * c if options.entropy else below.mul_(c)).exp_()
+    # The entropy needs u and its exponent at once. A GPU has no room for both, and xlogy is slow on a CPU.
+    holds_both = options.entropy and x.is_cpu
+    u = (below * c if holds_both else below.mul_(c)).exp_()
     torch.sum(u, 1, out=out.s)
-    if options.entropy:
-        torch.sum(below.mul_(u), 1, out=out.t)
     if options.sum_p_squared:
-        torch.sum(u.square_(), 1, out=out.q)
+        torch.linalg.vector_norm(u, dim=1, out=out.q).square_()
+    if holds_both:
+        torch.sum(below.mul_(u), 1, out=out.t)
+    elif options.entropy:
+        torch.div(u.xlogy_(u).sum(1), c[:, 0], out=out.t)
 
 
 def _merge(stacked: Tensor, c: Tensor) -> PartialSums:
@@ -236,9 +241,9 @@ def _kl_sums(blocks: _Blocks, normalizers: Normalizers) -> Tensor:
     assert options.beta is not None
     total = inputs.inv_temperature.new_zeros(len(KLs._fields), inputs.token_count)
     for i, tokens in enumerate(blocks.tokens):
-        per_token = _as_columns((inputs.inv_temperature, normalizers), tokens)
+        c, of_tokens = _as_columns((inputs.inv_temperature, normalizers), tokens)
         for j in range(len(blocks.rows)):
-            terms = kl_terms(blocks.logits(i, j), blocks.logits(i, j, of_teacher=True), *per_token, options.beta)
+            terms = kl_terms(blocks.logits(i, j), blocks.logits(i, j, of_teacher=True), c, of_tokens, options.beta)
             total[:, tokens] += torch.stack([x.sum(1) for x in terms])
     return total
 
@@ -299,11 +304,13 @@ def backward(
                     )
                     product = matmul(dz.T, blocks.operand(x, options.dtype))
                     dw_sums[k] = product if k not in dw_sums else dw_sums[k].add_(product)
+            del dz  # before the next block is made
         for k, total in dw_sums.items():
             dw, factors = terms[k].dw, x_factors[k]
             assert dw is not None
             dw[rows].add_(total if factors is None else total.mul_(factors[1]))
-    return Gradients(*start_reduction(sums[:2], options, group)(), *sums[2:])
+    dh, du = start_reduction(sums[:2], options, group)()
+    return sums._replace(hidden=dh, u=du)
 
 
 def _zeroed_gradients(inputs: Inputs, needs: Needs, dw_buffer: Tensor | None) -> tuple[Gradients, list[_Term]]:

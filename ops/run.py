@@ -92,5 +92,8 @@ def backward(
     del inputs, kept  # before the casts, which would otherwise raise the peak of memory
     sums = sums if dw_buffer is None else sums._replace(weight=None)
     return Gradients(
-        *[x if x is None or like is None else x.to(like.dtype) for x, like in zip(sums, given, strict=True)]
+        *[
+            x if x is None or like is None or x.dtype == like.dtype else x.to(like.dtype)
+            for x, like in zip(sums, given, strict=True)
+        ]
     )

@@ -47,14 +47,18 @@ def beta_of(divergence: Any, teacher: Teacher | None) -> float | None:
     return None if teacher is None else beta
 
 
+def check_unchanged(teacher: Teacher) -> None:
+    if isinstance(teacher.weight, Tensor) and not torch.compiler.is_compiling() and teacher.weight in WEIGHT_CHECKS:
+        WEIGHT_CHECKS[teacher.weight]()
+
+
 def check_teacher(teacher: Any, hidden: Tensor, labels: Tensor, may_be_empty: bool) -> None:
     """`hidden` is the student's."""
     if not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a logitless.Teacher(hidden, weight), got {type(teacher).__name__}")
     checks.check_tensor("teacher.hidden", teacher.hidden, checks.FLOATS, hidden)
     checks.check_tensor("teacher.weight", teacher.weight, checks.FLOATS, hidden)
-    if not torch.compiler.is_compiling() and (check_unchanged := WEIGHT_CHECKS.get(teacher.weight)):
-        check_unchanged()
+    check_unchanged(teacher)
     checks.check_head(teacher.hidden, teacher.weight, teacher.bias, "teacher.", may_be_empty)
     for name, x in ("hidden", teacher.hidden), ("weight", teacher.weight), ("bias", teacher.bias):
         if x is not None and x.requires_grad:

@@ -29,7 +29,7 @@ from .batch import Batch, make_batch
 from .calls import Call, make_call, shares
 from .models import SAMPLE_LENGTH
 from .place import Place
-from .streams import Graphed, holding_processors
+from .streams import Graphed, holding_sms
 from .timing import MIB, burst, one_call, peak_bytes
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ class Runner:
         if not case.held_sms:
             return burst(call, seconds, self._place)
         call()  # so that the allocator has its memory before the other stream starts
-        with holding_processors(case.held_sms, expected_seconds=2 * seconds):
+        with holding_sms(case.held_sms, expected_seconds=2 * seconds):
             return burst(call, seconds, self._place)
 
     def most_tokens(self, shape: Shape, case: Case) -> int:

@@ -35,7 +35,7 @@ class Graphed(Generic[T]):
 
 
 @contextlib.contextmanager
-def holding_processors(count: int, expected_seconds: float) -> Iterator[None]:
+def holding_sms(count: int, expected_seconds: float) -> Iterator[None]:
     """Keeps `count` SMs occupied from another stream, as a collective's kernel does.
 
     The body must not wait for the whole device, and loading a kernel for the first time does: warm it up before.

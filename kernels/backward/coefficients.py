@@ -37,16 +37,21 @@ def token_at(listing: Listing, rows: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_coefficients(given: Coefficients, token: tl.tensor) -> Loaded:
-    """A Triton function cannot return None, so `a` fills the place of a coefficient that is compiled out."""
+def load_unscaled(given: Coefficients, token: tl.tensor) -> Loaded:
+    """With no arithmetic, for which a mainloop would have to wait. `a` stands in for one that is compiled out."""
     a = of_token(given.a, token)
-    return Loaded(
-        rate=of_token(given.inv_temperature, token) * LOG2_E,
-        maximum=of_token(given.maximum, token),
-        a=a,
-        b=a if given.b is None else of_token(given.b, token) * LN_2,
-        c=a if given.c is None else of_token(given.c, token),
-    )
+    b, c = a if given.b is None else of_token(given.b, token), a if given.c is None else of_token(given.c, token)
+    return Loaded(of_token(given.inv_temperature, token), of_token(given.maximum, token), a, b, c)
+
+
+@triton.jit
+def in_base_two(x: Loaded) -> Loaded:
+    return Loaded(x.rate * LOG2_E, x.maximum, x.a, x.b * LN_2, x.c)
+
+
+@triton.jit
+def load_coefficients(given: Coefficients, token: tl.tensor) -> Loaded:
+    return in_base_two(load_unscaled(given, token))
 
 
 @triton.jit

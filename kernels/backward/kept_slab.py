@@ -149,7 +149,9 @@ def slab_from_exponents(
 ) -> None:
     """`slab` has the stride of `kept.exponents`, and may be that matrix viewed in the operands' dtype."""
     tiles = launch.tiles
-    block_rows, block_columns = 128 if INTERPRETED else 16, tiles.n // 2  # the interpreter pays for each CTA
+    # Where rows move, one CTA walks a whole strip, so it takes many at a time, unless two heads fill the registers.
+    block_rows, warps = (64, 8) if gaps is None else (16, 4)
+    block_rows, block_columns = 128 if INTERPRETED else block_rows, tiles.n // 2  # the interpreter pays for each CTA
     launch(
         _slab_from_exponents,
         (ceil_div(slab.shape[1], block_columns), min(slab.shape[0] // block_rows, 32)),
@@ -166,5 +168,5 @@ def slab_from_exponents(
         PIECE_WIDTH=tiles.n // tiles.pieces,
         BLOCK_ROWS=block_rows,
         BLOCK_COLUMNS=block_columns,
-        num_warps=4,
+        num_warps=warps,
     )

@@ -26,7 +26,7 @@ _FP32_HIDDEN_GRAD = _ADDED_HIDDEN_GRAD._replace(max_steps=128)
 class Output(NamedTuple):
     """scale·(base + factor·product) goes to a contiguous matrix: `write_to`, `add_to` or the matmul's own `out`."""
 
-    write_to: Tensor | None
+    write_to: tl.tensor | None
     add_to: Tensor | None  # fp32
     width: int
     scale: Tensor | None = None  # one element

@@ -14,7 +14,7 @@ from ..matmul.tiling import Tile
 from ..numerics import narrow
 from ..statistics import Coefficients
 from ..transform import Transform, softcap_slope, to_logits
-from .coefficients import Listing, Loaded, apply_coefficients, as_columns, load_coefficients, token_at
+from .coefficients import Listing, Loaded, apply_coefficients, as_columns, in_base_two, load_unscaled, token_at
 
 
 class _Arguments(NamedTuple):
@@ -27,13 +27,13 @@ class _Arguments(NamedTuple):
 
 @triton.jit
 def _load_tokens(args: _Arguments, tile: Tile) -> Loaded:
-    return load_coefficients(args.coefficients, token_at(args.listing, tile.rows, tile.first_column))
+    return load_unscaled(args.coefficients, token_at(args.listing, tile.rows, tile.first_column))
 
 
 @triton.jit
 def _logit_grad(args: _Arguments, per_token: Loaded, x: tl.tensor, tile: Tile) -> tl.tensor:
     x = to_logits(x, tile.columns[None, :], tile.columns[None, :] < tile.n, args.transform)
-    per_row = as_columns(per_token)
+    per_row = as_columns(in_base_two(per_token))
     dx = apply_coefficients(args.coefficients, per_row, (x - per_row.maximum) * per_row.rate)
     if args.transform.softcap is not None:
         dx *= softcap_slope(x, args.transform.softcap)

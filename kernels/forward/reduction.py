@@ -59,20 +59,25 @@ class Arguments(NamedTuple):
     kept: Tensor | None = None  # where the epilogue itself stores what it keeps, if the matmul cannot
     kept_stride: int | None = None
     kept_steps: float | None = None  # as in `KeptExponents`
+    # If given, by slot, the matmul has left an int8 product's row scales to the epilogue: x = product·unit + shift.
+    unit: Tensor | None = None
+    shift: Tensor | None = None
 
 
 class PerToken(NamedTuple):
     rate: tl.tensor
     label: tl.tensor
-    has_label: tl.tensor  # whether it lies in this tile
-    any_label: tl.tensor  # a scalar
+    unit: tl.tensor  # a Triton function cannot return None, so `rate` stands in for these two if they are absent
+    shift: tl.tensor
 
 
 @triton.jit
 def load_tokens(args: Arguments, tile: Tile) -> PerToken:
-    label = tl.load(args.label + tile.rows) - args.first_row
-    has_label = (label >= tile.first_column) & (label < tile.first_column + tile.columns.shape[0])
-    return PerToken(tl.load(args.rate + tile.rows), label, has_label, tl.max(has_label.to(tl.int32), 0) > 0)
+    """Any arithmetic on these would make the mainloop wait for them."""
+    rate = tl.load(args.rate + tile.rows)
+    unit = rate if args.unit is None else tl.load(args.unit + tile.rows)
+    shift = rate if args.unit is None else tl.load(args.shift + tile.rows)
+    return PerToken(rate, tl.load(args.label + tile.rows), unit, shift)
 
 
 @triton.jit
@@ -93,30 +98,58 @@ def _is_at(tile: Tile, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _exponentiate(x: tl.tensor, rate: tl.tensor) -> tl.tuple:
+    """m, then x − m as a tile and a factor for each row, and u."""
+    m = tl.max(x, 1)
+    # Subtract, then scale. As one multiply-add, the maximum would keep a rounding error that overflows at a tiny T.
+    below = x - m[:, None]
+    return m, below, 1.0, tl.exp2(below * rate[:, None])
+
+
+@triton.jit
+def _exponentiate_unscaled(product: tl.tensor, rate: tl.tensor, unit: tl.tensor, shift: tl.tensor) -> tl.tuple:
+    """The same with two operations fewer, which at a small H is a tenth of the int8 matmul's time.
+
+    The cap keeps the multiply-add's rounding error small. It acts only at temperatures far below the logits' noise,
+    where a tile is either redone or has no mass.
+    """
+    top = tl.max(product, 1)
+    slope = tl.minimum(rate * unit, 2.0**20 / tl.abs(top))
+    exponent = tl.fma(product, slope[:, None], -(top * slope)[:, None])
+    return tl.fma(top, unit, shift), exponent, 1 / tl.maximum(rate, 1e-37), tl.exp2(exponent)
+
+
+@triton.jit
 def reduce_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tuple:
-    """Stores the tile's partial sums. Returns m, x − m and u, in which the label counts as absent."""
+    """Stores the tile's partial sums. Returns what `_exponentiate` does, in which the label counts as absent."""
     rows, columns, first = tile.rows, tile.columns, tile.first_column
-    rate, label, has_label, any_label = per_token
+    rate, label, unit, shift = per_token.rate, per_token.label - args.first_row, per_token.unit, per_token.shift
+    has_label = (label >= first) & (label < first + columns.shape[0])
+    any_label = tl.max(has_label.to(tl.int32), 0) > 0
     at = (args.first_row + first) // x.shape[1] * args.stride + rows
-    x = to_logits(x, columns[None, :], columns[None, :] < tile.n, args.transform)
+    if args.unit is None:
+        x = to_logits(x, columns[None, :], columns[None, :] < tile.n, args.transform)
+    elif args.transform.scale is not None:  # the only step that such a transform has
+        unit, shift = unit * args.transform.scale, shift * args.transform.scale
     logit_sum = tl.sum(x, 1)  # x is 0 past the vocabulary's edge
     # Few tiles hold the vocabulary's edge or a label, and the others skip these passes over x.
     if first + x.shape[1] > tile.n:
         left, right = _sides(tile, tile.n)
         x = tl.where(left < right, x, ABSENT)
-    record_candidates(args.candidates, x, tile, at)
+    record_candidates(args.candidates, x if args.unit is None else x * unit[:, None] + shift[:, None], tile, at)
     if any_label:
-        label_logit = tl.sum(tl.where(_is_at(tile, label), x, 0), 1)
-        tl.store(args.sums.label_logit + rows, label_logit, mask=has_label)
+        if args.unit is None:  # or else the label's logit comes with its tile, which is always redone
+            label_logit = tl.sum(tl.where(_is_at(tile, label), x, 0), 1)
+            tl.store(args.sums.label_logit + rows, label_logit, mask=has_label)
         # Comparing again, with another value, is cheaper than what the compiler does to keep a tile of predicates.
         x = tl.where(_is_at(tile, tl.where(has_label, label, -1)), ABSENT, x)
 
-    m = tl.max(x, 1)
-    # Subtract, then scale. As one multiply-add, the maximum would keep a rounding error that overflows at a tiny T.
-    below = x - m[:, None]
-    u = tl.exp2(below * rate[:, None])
+    if args.unit is None:
+        m, below, factor, u = _exponentiate(x, rate)
+    else:
+        m, below, factor, u = _exponentiate_unscaled(x, rate, unit, shift)
     # All sums come before any store. A store compiles to a branch, across which all of u would stay in registers.
-    s, t, q = tl.sum(u, 1), tl.sum(u * below, 1), tl.sum(u * u, 1)
+    s, t, q = tl.sum(u, 1), tl.sum(u * below, 1) * factor, tl.sum(u * u, 1)
     tl.store(args.sums.m + at, m)
     tl.store(args.sums.s + at, s)
     if args.sums.t is not None:
@@ -125,14 +158,13 @@ def reduce_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) 
         tl.store(args.sums.q + at, q)
     if args.sums.logit_sum is not None:
         tl.store(args.sums.logit_sum + at, logit_sum)
-    return m, below, u
+    return m, below, factor, u
 
 
 @triton.jit
 def sum_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
     """Keeps nothing. Returns x − m, for the comparison with a teacher."""
-    _, below, _ = reduce_tile(args, per_token, x, tile)
-    return below
+    return reduce_tile(args, per_token, x, tile)[1]
 
 
 @triton.jit
@@ -160,16 +192,17 @@ def _keep(args: Arguments, tile: Tile, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def keep_exponents(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
-    _, below, _ = reduce_tile(args, per_token, x, tile)
+    _, below, factor, _ = reduce_tile(args, per_token, x, tile)
     if args.kept_steps is None:
         kept = below * per_token.rate[:, None]
     else:
-        from_top = below * _steps_per_logit(per_token.rate, args.kept_steps, args.transform.softcap)[:, None]
-        kept = (tl.maximum(from_top, -_CODES) + (ROUNDER + _TOP_CODE)).to(tl.int32, bitcast=True).to(tl.int16)
+        steps = _steps_per_logit(per_token.rate, args.kept_steps, args.transform.softcap) * factor
+        rounded = tl.maximum(below * steps[:, None] + (ROUNDER + _TOP_CODE), ROUNDER + _TOP_CODE - _CODES)
+        kept = rounded.to(tl.int32, bitcast=True).to(tl.int16)
     return _keep(args, tile, kept)
 
 
 @triton.jit
 def keep_exponentials(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
-    m, _, u = reduce_tile(args, per_token, x, tile)
+    m, _, _, u = reduce_tile(args, per_token, x, tile)
     return _keep(args, tile, u * tl.exp2(m * per_token.rate - EXPONENT_OFFSET)[:, None])

@@ -112,9 +112,7 @@ def matmul(
     gathers, unpacked, token_count = tokens.token is not None, tokens.unpacked, tokens.token_count
     if gathers and tiles.warp_specialized and teacher is None and row_map is None:
         unpacked, token_count = tokens.matrix, tokens.matrix.shape[0]  # TMA is faster, where nothing is left out
-    scales = None
-    if a.scale is not None and a.shift is not None and b.scale is not None:
-        scales = Scales(a.scale, a.shift, b.scale, a.token)
+    scales = None if b.scale is None else Scales(a.scale, a.shift, b.scale, a.token)
     teacher_k = 0 if teacher is None else teacher.a.columns
     group = group_for(tiles, n if form.gradient else k + teacher_k, form.gradient, scales is not None)
     types = _type_of(first, tiles), _type_of(second, tiles), _type_of(teacher, tiles)

@@ -11,7 +11,7 @@ from ..cards import Tiles
 from ..numerics import dot, narrow
 from .gather import pointers_of, tokens_of
 from .pieces import cut, join
-from .segments import Scales, SegmentType, dequantize, load_scales, task_of_term
+from .segments import Scales, SegmentType, dequantize, task_of_term
 from .tile_scheduler import choose_schedule, finish, next_tile, wait_for
 from .tiling import Form, Task, Tile, Work, locate, work_of
 
@@ -169,7 +169,7 @@ def tile_matmul(
         acc = tl.zeros([TILES.m, TILES.n], tl.int32 if FIRST.dtype == tl.int8 else tl.float32)
         product = _add_segment(a, b, acc, task, task.k_steps, work, FIRST, FORM, TILES)
         if FIRST.dtype == tl.int8:
-            product = dequantize(product, load_scales(scales, task.a_row + tl.arange(0, TILES.m), place.columns))
+            product = dequantize(product, scales, task.a_row + tl.arange(0, TILES.m), place.columns)
         if SECOND is not None:
             product = _add_segment(second_a, second_b, product, task, second_steps, work, SECOND, FORM, TILES)
 

@@ -77,24 +77,18 @@ def task_of_term(task: Task, term: tl.tensor, steps: tl.tensor, work: Work, SEGM
 class Scales(NamedTuple):
     """Those of an int8 segment's operands."""
 
-    row: Tensor
-    shift: Tensor
+    row: Tensor | None  # None if the epilogue applies this and the shift
+    shift: Tensor | None
     column: Tensor  # with room for whole tiles
     token: Tensor | None  # the lists by which a is gathered
 
 
 @triton.jit
-def load_scales(scales: Scales, a_rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    if scales.token is None:
-        row, shift = tl.load(scales.row + a_rows), tl.load(scales.shift + a_rows)
-    else:
-        token = tl.load(scales.token + a_rows)
-        row, shift = tl.load(scales.row + token, token >= 0, 0), tl.load(scales.shift + token, token >= 0, 0)
-    return row, shift, tl.load(scales.column + columns)
-
-
-@triton.jit
-def dequantize(product: tl.tensor, loaded: tl.tuple) -> tl.tensor:
-    """The explicit multiply-add gives each logit the same bits in every kernel."""
-    row, shift, column = loaded
-    return tl.fma(product.to(tl.float32) * column[None, :], row[:, None], shift[:, None])
+def dequantize(product: tl.tensor, scales: Scales, a_rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Loading the scales before the mainloop measures slower."""
+    x = product.to(tl.float32) * tl.load(scales.column + columns)[None, :]
+    if scales.row is not None:
+        at = a_rows if scales.token is None else tl.load(scales.token + a_rows)
+        row, shift = tl.load(scales.row + at, mask=at >= 0, other=0), tl.load(scales.shift + at, mask=at >= 0, other=0)
+        x = tl.fma(x, row[:, None], shift[:, None])  # explicit, so that each logit has the same bits in every kernel
+    return x

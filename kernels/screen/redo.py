@@ -47,7 +47,7 @@ def tile_noise(launch: Launcher, weight: Quantized, first_row: int, out: Tensor)
     launch(_tile_noise, (ceil_div(rows, width),), *arguments, WIDTH=width)
 
 
-@triton.jit(do_not_specialize=["first_slot", "n", "tile_count"])
+@triton.jit(do_not_specialize=["first_slot", "n", "tile_count", "ragged_tile"])
 def _choose_tiles(
     sums: TileSums,
     noise: tl.tensor,
@@ -60,6 +60,7 @@ def _choose_tiles(
     first_slot: tl.int32,
     n: tl.int64,
     tile_count: tl.int32,
+    ragged_tile: tl.int32,
     stride: int,
     WIDTH: tl.constexpr,
     TILES: tl.constexpr,
@@ -93,9 +94,10 @@ def _choose_tiles(
         heavy = ~(cost + sigma * 0 < tl.exp2(low))  # so a NaN or an inf takes the exact path
         may_be_best = m + 5 * deviation > tl.max(m - 5 * deviation, 0, keep_dims=True)
         label = tl.load(slots.label + first_slot + slot)
-        has_label = (label >= tile * WIDTH) & (label < tile * WIDTH + WIDTH)
+        # The int8 pass does not give the label's logit, and may count the rows past the edge into its entropy.
+        has_absent = ((label >= tile * WIDTH) & (label < tile * WIDTH + WIDTH)) | (tile == ragged_tile)
         token = tl.load(slots.token + first_slot + slot)
-        tl.store(redone + tile * n + token, (heavy | may_be_best | has_label).to(tl.uint8), mask=real & (slot < count))
+        tl.store(redone + tile * n + token, 1, mask=(heavy | may_be_best | has_absent) & real & (slot < count))
 
 
 def choose_tiles(
@@ -105,14 +107,15 @@ def choose_tiles(
     hidden: Quantized,
     slots: Slots,
     chunk: slice,
+    vocab_rows: int,
     tolerance: float,
     logit_scale: float,
     redone: Tensor,
 ) -> None:
-    """Fills `redone`, [tiles, N] uint8, for the tokens in a `chunk` of the slots, from their int8 `sums`."""
+    """Sets `redone`, [tiles, N] uint8 zeros, for the tokens in a `chunk` of the slots, from their int8 `sums`."""
     tile_count, stride = sums.m.shape
     tiles = triton.next_power_of_2(tile_count)
-    block_slots = 128 if INTERPRETED else min(128, max(1, 8192 // tiles))  # the interpreter pays for each CTA
+    block_slots = 128 if INTERPRETED else min(128, max(1, 4096 // tiles))  # the interpreter pays for each CTA
     launch(
         _choose_tiles,
         ((chunk.stop - chunk.start) // block_slots,),
@@ -127,12 +130,12 @@ def choose_tiles(
         chunk.start,
         redone.shape[1],
         tile_count,
+        vocab_rows // launch.tiles.n,
         stride,
         WIDTH=launch.tiles.n,
         TILES=tiles,
         LOG2_TILES=tiles.bit_length() - 1,
         SLOTS=block_slots,
-        num_warps=8,
     )
 
 

@@ -48,9 +48,9 @@ def scan_shard(
     if plan.schedule is Schedule.EARLY_DH:
         return _scan_with_early_dh(launch, plan, head, inputs, keep)
     slots = slots_for(launch, inputs, options)
-    work, redone, kept = scan(launch, plan, head, options, slots, keep) if plan.parts else (None, None, None)
+    work = scan(launch, plan, head, options, slots, keep) if plan.parts else None
     check_on_device(labels_are_valid(slots), BAD_LABEL)
-    return shard_stats(launch, work, head, inputs, options, redone), kept
+    return shard_stats(launch, work, head, inputs, options), None if work is None else work.kept
 
 
 def _scan_with_early_dh(
@@ -61,15 +61,15 @@ def _scan_with_early_dh(
     for tokens in plan.chunks:
         chunk, part = inputs.chunk(tokens), head._replace(hiddens=tuple([x[tokens] for x in head.hiddens]))
         slots = slots_for(launch, chunk, options)
-        work, redone, kept = scan(launch, plan, part, options, slots, keep)
+        work = scan(launch, plan, part, options, slots, keep)
         check_on_device(labels_are_valid(slots), BAD_LABEL)
-        stats.append(shard_stats(launch, work, part, chunk, options, redone))
-        if vector is not None and kept is not None:
+        stats.append(shard_stats(launch, work, part, chunk, options))
+        if vector is not None and work.kept is not None:
             grad, log_probs = _exponentials_as_gradient(chunk, work.sums, options)
-            slab = slab_from_kept(launch, plan, part, Needs(hidden=True), grad, log_probs, slots, kept)
+            slab = slab_from_kept(launch, plan, part, Needs(hidden=True), grad, log_probs, slots, work.kept)
             add_token_grads(launch, slab, (vector[tokens], None))
             del slab
-        del work, kept  # before the next chunk's are made
+        del work  # before the next chunk's is made
     own = join_chunks(stats)
     assert own.sums is not None
     return own, None if vector is None else EarlyDH(vector, own.sums[rows_of(PartialSums).m].clone())

@@ -48,23 +48,25 @@ def vocab_destinations(
 
 
 def gradients_of(token_grads: Sequence[Tensor | None], vocab_grads: Sequence[Tensor | None]) -> Gradients:
-    dw, db, of_bias = vocab_grads
-    return Gradients(*token_grads, dw, db, None if of_bias is None else of_bias[:, 0].contiguous())  # type: ignore[misc]
+    (dh, du), (dw, db, of_bias) = token_grads, vocab_grads
+    return Gradients(dh, du, dw, db, None if of_bias is None else of_bias[:, 0].contiguous())
 
 
 def add_token_grads(
     launch: Launcher, slab: Slab | PinSlab, outs: Sequence[Tensor | None], scale: Tensor | None = None
 ) -> None:
     """slab @ W and slab @ b, into the live tokens' rows. An fp32 matrix is added to, and any other is written."""
-    for out, weight in zip(outs, slab.weights, strict=False):
+    for i, out in enumerate(outs):
         if out is None:
             continue
-        to = (None, out) if out.dtype == torch.float32 else (out, None)
+        write_to, add_to = (None, out) if out.dtype == torch.float32 else (out, None)
         if isinstance(slab, PinSlab):
-            products.pinned_hidden_grad(launch, slab.rows, slab.values, weight, Output(*to, out.shape[1], scale))  # type: ignore[arg-type]
+            output = Output(write_to, add_to, out.shape[1], scale)
+            products.pinned_hidden_grad(launch, slab.rows, slab.values, slab.weights[i], output)
         else:
-            output = Output(*to, out.shape[1], scale, row_factor=slab.row_factor, token=slab.layout.listing.token)
-            products.hidden_grad(launch, Segment(slab.values, weight, slab.precision), slab.layout.hidden_grad, output)  # type: ignore[arg-type]
+            token, extent = slab.layout.listing.token, slab.layout.hidden_grad
+            output = Output(write_to, add_to, out.shape[1], scale, row_factor=slab.row_factor, token=token)
+            products.hidden_grad(launch, Segment(slab.values, slab.weights[i], slab.precision), extent, output)
 
 
 def write_vocab_grads(

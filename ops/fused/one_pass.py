@@ -101,7 +101,7 @@ class OnePass(torch.autograd.Function):
         plan, (weight, sums, slab, any_scored) = ctx.plan, _saved(ctx)
         scale = torch.where(any_scored, scale, 0)  # a mean over no tokens has a scale of inf
         dw_buffer = ctx.sink.buffer_for(weight) if plan.problem.needs.weight else None
-        variant = variant_of(Upstream(), dw_buffer), type(slab)
+        variant = variant_of(Upstream(), dw_buffer), isinstance(slab, PinSlab)
         found = run_pass(_scaled_gradients, plan, variant, ctx.group, ctx.sizes, sums, slab, scale, dw_buffer)
         found = found if dw_buffer is None else found._replace(weight=None)
         grads = Gradients(

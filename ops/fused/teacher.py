@@ -27,7 +27,8 @@ from ..divergence import FORWARD_KL, REVERSE_KL
 from ..plan import Plan, Scan, Schedule
 from ..types import Group, Inputs, Options, Outputs, ShardStats, map_tensors, teacher_call
 from .head import Head, head_of, hidden_operands, segments, slots_for, weight_operands, with_cast_weights
-from .scan import Workspace, join_chunks, scan, shard_stats
+from .scan import join_chunks, scan, shard_stats
+from .workspace import Workspace
 
 Compared = ComparedTiles | KeptLogits | None  # what the KL is summed from; None if this rank has no rows
 
@@ -91,7 +92,7 @@ def _scan_both(launch: Launcher, plan: Plan, inputs: Inputs, keep: bool) -> tupl
         shape = slots.token.shape[0], plan.options.real_rows
         logits = [empty_logits(slots.rate, *shape, torch.float32) for _ in heads]
         works = [
-            scan(launch, plan, head, call[1], slots, False, x)[0]
+            scan(launch, plan, head, call[1], slots, False, x)
             for head, call, x in zip(heads, calls, logits, strict=True)
         ]
         compared = KeptLogits(logits[0], logits[1], slots)

@@ -37,7 +37,7 @@ def test_the_spinning_kernel_compiles_for_hopper_with_its_read_inside_the_loop()
 def test_processors_are_held_for_as_long_as_the_body_runs():
     x = torch.ones(8, device="cuda")
     assert (x + x).sum().item() == 16  # loads the kernels
-    with streams.holding_processors(16, expected_seconds=0):
+    with streams.holding_sms(16, expected_seconds=0):
         assert (x + x).sum().item() == 16
         assert not streams._side_stream().query()
     assert streams._side_stream().query()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
-from logitless.bench._measure.streams import holding_processors
+from logitless.bench._measure.streams import holding_sms
 from logitless.kernels.cards import card_for
 from logitless.ops.logprobs import share_of_work
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
@@ -123,7 +123,7 @@ def test_the_same_bits_beside_another_stream(n, skip_mass, with_teacher):
     teacher = Teacher(args[0].roll(1, 0), args[1], bias) if with_teacher else None
     step = partial(run, linear_logprobs, *args, bias=bias, skip_mass=skip_mass, teacher=teacher)
     alone, _ = step(), step()
-    with holding_processors(16, expected_seconds=30):
+    with holding_sms(16, expected_seconds=30):
         beside = [step() for _ in range(3)]
     assert_same_bits([*beside, step()], [alone] * 4)
 

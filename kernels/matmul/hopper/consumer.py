@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...cards import Tiles
 from ..pieces import cut, join
-from ..segments import Scales, SegmentType, dequantize, load_scales
+from ..segments import Scales, SegmentType, dequantize
 from ..tile_scheduler import finish, wait_for
 from ..tiling import Form, Tile, Work, locate
 from .layouts import WIDE, accumulator, swizzled
@@ -229,9 +229,11 @@ def consume(
             product, step = _mainloop(pipeline, step, steps, acc, ME, FIRST, FORM, TILES)
             product = gl.convert_layout(product, LAYOUT)
         else:
-            loaded = load_scales(scales, _rows(task.a_row + OFFSET, LAYOUT, TILES), place.columns)
             integers, step = _mainloop(pipeline, step, steps, acc, ME, FIRST, FORM, TILES)
-            product = dequantize(gl.convert_layout(integers, LAYOUT, assert_trivial=True), loaded)
+            a_rows = _rows(task.a_row + OFFSET, LAYOUT, TILES)
+            product = dequantize(
+                gl.convert_layout(integers, LAYOUT, assert_trivial=True), scales, a_rows, place.columns
+            )
             if SECOND is not None:
                 rest = _issue(pipeline, step, product, ME, SECOND, FORM, TILES)
                 product, step = _mainloop(
