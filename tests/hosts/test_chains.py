@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import logitless
+from logitless.ops.warn import warn_once
 from tests.hosts.changes import Reversed, double_the_gradient, set_an_entry
 
 VOCAB, CUT = 13, 11  # no number of tokens below equals either, so a size tells which dimension is the vocabulary
@@ -187,17 +188,16 @@ def draw_program(seed, head, hidden, share_not_understood):
 def compare(seed, share_not_understood, device):
     """Whether the program ran without logits."""
     torch.manual_seed(seed)
-    head = torch.nn.Linear(8, VOCAB, device=device)
-    hidden = (2 * torch.randn(2, 4, 8, device=device)).requires_grad_()
-    program = draw_program(seed, head, hidden, share_not_understood)
+    head, hidden = torch.nn.Linear(8, VOCAB), (2 * torch.randn(2, 4, 8)).requires_grad_()
+    program = draw_program(seed, head, hidden, share_not_understood)  # on a GPU a bad index would end the process
+    head, hidden = head.to(device), hidden.detach().to(device).requires_grad_()
     wanted = run(program, head, hidden, contextlib.nullcontext)
-    backend = "fused" if device.type == "cuda" else "unfused"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        logitless.ops.warn.warn_once.cache_clear()
+        warn_once.cache_clear()
         for _ in range(2):  # the second step's first pass also computes what the first step asked for later
             try:
-                got = run(program, head, hidden, partial(logitless.defer_logits, head, backend=backend))
+                got = run(program, head, hidden, partial(logitless.defer_logits, head, backend="unfused"))
             except (RuntimeError, TypeError) as error:
                 if "logits[...]" in str(error) or "output[...]" in str(error):  # it names the way out
                     return None

@@ -1,6 +1,8 @@
 """`logitless.defer_logits` on a plain `nn.Linear`: what trainers do with logits, and what a stand-in must refuse."""
 
+import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -278,6 +280,19 @@ def test_nothing_waits_for_the_garbage_collector(model):
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_a_long_block_keeps_nothing_and_lets_the_head_be_copied(model):
+    with defer_logits(model.head, backend=model.backend):
+        hidden = model.hidden * 2
+        reference = weakref.ref(hidden)
+        summed_loss(model.head(hidden), model).backward()
+        del hidden
+        assert reference() is None
+        twins = copy.deepcopy(model.head), pickle.loads(pickle.dumps(model.head))
+    wanted = model.head(model.hidden)
+    model.head.weight.data.zero_()
+    assert all(torch.equal(twin(model.hidden), wanted) for twin in twins)
 
 
 def test_the_error_filter_raises_each_time_and_changes_nothing(model):

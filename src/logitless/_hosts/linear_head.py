@@ -9,8 +9,10 @@ wrapper's or a subclass's code round the matmul counts, and LoRA's second matmul
 """
 
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -28,6 +30,7 @@ from .scoring import next_habit
 Result = TypeVar("Result")
 
 DATA_PARALLEL = "nn.DataParallel gathers them on one device; use DistributedDataParallel"
+_REPLICATE = "_replicate_for_data_parallel"
 _NO_MATMUL = "its output layer is not one plain matmul over the whole vocabulary"
 
 
@@ -43,35 +46,30 @@ class HeadCall(Generic[Result]):
         self.lm, self.score, self.defaults = lm, score, defaults or {}
         is_model = hasattr(lm, "get_output_embeddings")
         self.head = lm.get_output_embeddings() if is_model else lm
-        self.vocab_size = getattr(lm.config.get_text_config(), "vocab_size", 0) if is_model else lm.out_features
-        self.width = min(self.vocab_size, getattr(self.head, "out_features", self.vocab_size))
+        listed = getattr(lm.config.get_text_config(), "vocab_size", 0) if is_model else lm.out_features
+        self.width, self.vocab_size = sorted((listed, getattr(self.head, "out_features", listed)))
         self.fused = False  # whether `result` did without the real logits
-        self.outputs: HeadOutputs | None = None  # of the head's last call
+        self.outputs: Callable[[], HeadOutputs | None] = lambda: None  # of the head's last call, while they are in use
         self.forward: Callable[..., Any] | None = None  # the model's, for a warning, if `lm.forward` is our own
         self._was_called = False
         self._swaps = ExitStack()
 
     @staticmethod
     def is_open_on(head: nn.Module) -> bool:
-        return "_logitless_defers" in vars(head)
+        return isinstance(vars(head).get("forward"), _Swap)
 
     @torch.compiler.disable
     def __enter__(self) -> "HeadCall[Result]":
-        forward = vars(self.head).get("_logitless_defers", self.head.forward)  # the inner of two blocks counts
-
-        @torch.compiler.disable
-        def deferring(*args: Any, **kwargs: Any) -> Any:
-            return self._forward(forward, args, kwargs)
-
-        swaps = {"forward": deferring, "_logitless_defers": forward, "_replicate_for_data_parallel": self._replicate}
-        for name, value in swaps.items():
-            self._swaps.enter_context(replaced(self.head, name, value))
+        forward = self.head.forward
+        forward = forward.stock if isinstance(forward, _Swap) else forward  # the inner of two blocks counts
+        swaps: dict[str, Any] = {"forward": partial(self._forward, forward), _REPLICATE: self._replicate}
+        for name, function in swaps.items():
+            self._swaps.enter_context(replaced(self.head, name, _Swap(self.head, name, function)))
         return self
 
     @torch.compiler.disable
     def __exit__(self, error_type: Any, *_: Any) -> None:
         self._swaps.close()
-        self.outputs = None
         if not self._was_called and error_type is None:
             warn_bypassed(self.lm, origin(self.forward or self.lm.forward))
 
@@ -91,13 +89,21 @@ class HeadCall(Generic[Result]):
         self.fused = not logits.computed
         return score(logits)
 
-    def _forward(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        self._was_called, self.outputs = True, None
+    @torch.compiler.disable
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._was_called = True
         if reason := why_module_needs_logits(self.head):
             self._warn(reason)
             return forward(*args, **kwargs)
         grad_enabled = torch.is_grad_enabled()
-        mode = _OnLinear(torch.set_grad_enabled(grad_enabled)(self._linear), self.width)
+        outputs = HeadOutputs(partial(_warn_of_read, type(self.lm).__name__), next_habit(self.head))
+        self.outputs = weakref.ref(outputs)
+
+        def defer(*operands: Any) -> Tensor:
+            with torch.set_grad_enabled(grad_enabled):
+                return self._linear(outputs, *operands)
+
+        mode = _OnLinear(defer, self.width)
         # Without gradients, Transformers' tensor parallelism would hand `linear` a bare shard.
         is_split = hasattr(self.head._parameters.get("weight"), "placements")
         with torch.set_grad_enabled(grad_enabled or is_split), mode, _without_deepspeeds_linear():
@@ -106,7 +112,7 @@ class HeadCall(Generic[Result]):
             self._warn(_NO_MATMUL)
         return output
 
-    def _linear(self, given: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _linear(self, outputs: HeadOutputs, given: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_split, places = hasattr(weight, "placements"), getattr(given, "placements", None)
         hidden = given.to_local() if is_split and places and all(place.is_replicate() for place in places) else given
         if reason := why_call_needs_logits(HeadInputs(hidden, weight, bias).tensors):
@@ -123,12 +129,7 @@ class HeadCall(Generic[Result]):
             fsdp_weight=weight.detach() if under_fsdp and not is_split else None,
             defaults=self.defaults,
         )
-        if self.outputs is None:
-            name = type(self.lm).__name__
-            self.outputs = HeadOutputs(
-                lambda operation: warn_unfused(name, f"its logits go through `{operation}`"), next_habit(self.head)
-            )
-        return self.outputs.add(kept, _run)
+        return outputs.add(kept, _run)
 
     def _replicate(self) -> nn.Module:
         """A replica copies the head's attributes, and our `forward` would have it run the original's weight."""
@@ -139,6 +140,25 @@ class HeadCall(Generic[Result]):
 
     def _warn(self, reason: str) -> None:
         warn_unfused(type(self.lm).__name__, reason)
+
+
+class _Swap:
+    """Takes the place of a head's method. A copy of the head that is made meanwhile gets the head's own method."""
+
+    def __init__(self, head: nn.Module, name: str, function: Callable[..., Any]) -> None:
+        own = vars(head).get(name) or partial(getattr(type(head), name), head)
+        self.stock: Callable[..., Any] = own.stock if isinstance(own, _Swap) else own
+        self.function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.stock,)
+
+
+def _warn_of_read(model_name: str, operation: str) -> None:
+    warn_unfused(model_name, f"its logits go through `{operation}`")
 
 
 def warn_unfused(model_name: str, reason: str) -> None:

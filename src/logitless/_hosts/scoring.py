@@ -225,7 +225,7 @@ class Passes:
             watch.check()
         weight = x.values.head.fsdp_weight
         # A weight that is still gathered belongs to a unit whose forward has not ended, or that keeps it.
-        may_free_copy = weight is not None and bool(self.gather_hooks or not is_freed(weight))
+        may_free_copy = weight is not None and x.is_differentiated and bool(self.gather_hooks or not is_freed(weight))
         return Scorer(x.values, x.tokens(), x.device, self.autocast, x.requires_grad, x.cut_width, may_free_copy)
 
     def statistics(self, x: Virtual, **wanted: Any) -> LogProbs:

@@ -253,6 +253,8 @@ def _times(x: Virtual, other: Any, divides: bool, per_token: bool = False) -> Va
     values, tokens_device = x.values, x.values.head.hidden.device
     if values.form is not Form.LOGITS:
         return None
+    if _is_scale(x, other) and other.is_cpu and other.ndim == 0:
+        other = float(other)
     if isinstance(other, numbers.Real):
         if not 1e-30 < float(other) < 1e30:
             return None

@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, pa
 pytest.importorskip("transformers")
 
 from logitless import FallbackWarning, defer_logits  # noqa: E402
-from logitless.adapters.transformers import causal_lm_logprobs, patch  # noqa: E402
+from logitless.adapters.transformers import causal_lm_logprobs, causal_lm_teacher, patch  # noqa: E402
 from tests.adapters.transformers.models import (  # noqa: E402
     BACKEND,
     VOCAB,
@@ -105,6 +105,43 @@ def a_trainer_that_handles_dtensors():
 
 def test_a_trainer_that_handles_dtensors():
     run_ranks(2, a_trainer_that_handles_dtensors)
+
+
+def transformers_own_style():
+    from transformers.distributed.tensor_parallel import ColwiseParallel
+
+    model, reference = (tiny_model("llama", rank_device()) for _ in range(2))
+    style, mesh = ColwiseParallel(output_layouts=Replicate()), init_device_mesh(rank_device().type, (2,))
+    style.shard_param(model.lm_head, "weight", mesh)
+    style.install_forward(model.lm_head, mesh)
+    batch = padded_batch(rank_device())
+    with no_fallback():
+        out = causal_lm_logprobs(model, batch, backend=BACKEND)
+        with torch.no_grad():
+            assert torch.equal(causal_lm_logprobs(model, batch, backend=BACKEND).log_probs, out.log_probs)
+    assert_same(model, objective(out.log_probs, out.entropy), reference, objective(*from_logits(reference, batch)[:2]))
+
+
+def test_transformers_own_style_is_fused_with_and_without_gradients():
+    pytest.importorskip("transformers.distributed.tensor_parallel", reason="earlier releases split plain tensors")
+    run_ranks(2, transformers_own_style)
+
+
+def a_teacher():
+    model, reference, expectation = split_and_whole("gathered")
+    batch = padded_batch(rank_device())
+    with expectation:
+        teacher = causal_lm_teacher(model, batch)
+        out = causal_lm_logprobs(model, batch, teacher=teacher, backend=BACKEND)
+    close(out.teacher_log_probs, from_logits(reference, batch)[0])
+    with torch.no_grad():
+        model.lm_head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="the teacher's weight has changed"):
+        causal_lm_logprobs(model, batch, teacher=teacher, backend=BACKEND)
+
+
+def test_a_teacher():
+    run_ranks(2, a_teacher)
 
 
 def a_function_on_the_shard():

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from logitless import LogProbs, Teacher
+from logitless.ops.dtensors import is_dtensor
 from logitless.ops.teacher import WEIGHT_CHECKS
 
 _SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
@@ -150,8 +151,9 @@ def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:
 
 def _to(device: torch.device, value: Any) -> Any:
     if isinstance(value, Teacher):
-        if value.weight.device != device and (check_unchanged := WEIGHT_CHECKS.get(value.weight)):
-            check_unchanged()  # the op will see only a copy
+        is_passed_on = value.weight.device == device and not is_dtensor(value.weight)
+        if not is_passed_on and (check_unchanged := WEIGHT_CHECKS.get(value.weight)):
+            check_unchanged()  # the op will see only a copy or a shard
         return replace(value, **{name: _to(device, field) for name, field in vars(value).items()})
     return value.to(device) if isinstance(value, Tensor) else value
 

@@ -185,7 +185,7 @@ def _loss_without_padding(
 
 @torch.compiler.disable
 def _announce(call: HeadCall | None) -> None:
-    if call and call.outputs and not call.outputs.passes.logits_exist:
+    if call and (outputs := call.outputs()) and not outputs.passes.logits_exist:
         announce_once()
 
 
