@@ -207,7 +207,7 @@ def compare(seed, share_not_understood, device):
     return not any(issubclass(warning.category, logitless.FallbackWarning) for warning in caught)
 
 
-@pytest.mark.parametrize("share_not_understood, least_fused", [(0, 0.5), (0.15, 0.05)])
+@pytest.mark.parametrize("share_not_understood, least_fused", [(0, 0.7), (0.15, 0.05)])
 @pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 500), marks=pytest.mark.slow)], ids=str)
 def test_random_programs(seeds, share_not_understood, least_fused, device):
     outcomes = []

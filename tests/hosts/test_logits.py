@@ -72,7 +72,7 @@ def change_the_data(x):
         lambda x: x.to(x.device, torch.float32) * x.ndim * len(x) / x.size(-1),
         lambda x: 2 * x.detach(),
         change_a_view,
-        lambda x: x[[2, 0, 0]] / 2,
+        lambda x: x[[2, 0, 0]] / torch.tensor([[[0.5]], [[1.0]], [[2.0]]], device=x.device),
         lambda x: x.div_(torch.tensor([[[0.5]], [[1.0]], [[2.0]]], device=x.device)),
         lambda x: x[:, [2, 1, 0]],
     ],

@@ -46,6 +46,13 @@ class HeadInputs:
         changed: Any = {name: function(x) for name, x in self.tensors.items()}
         return replace(self, **changed)
 
+    def with_tokens(self, pick: Callable[[Tensor], Tensor]) -> "HeadInputs":
+        """The same head on other tokens, which `pick` takes from flat states."""
+        head = self.with_whole_sequence()
+        states = {name: x for name, x in head.tensors.items() if name.endswith("hidden")}
+        picked: Any = {name: pick(x.reshape(-1, x.shape[-1])) for name, x in states.items()}
+        return replace(head, **picked)
+
     # A host with its own parallelism and gradient handling overrides the rest.
 
     def aliased(self) -> "HeadInputs":

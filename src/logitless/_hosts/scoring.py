@@ -92,12 +92,7 @@ class Scorer:
 
     def _head(self) -> HeadInputs:
         head = self.values.head if self.requires_grad else self.values.head.map(Tensor.detach)
-        if self.tokens.are_most:
-            return head
-        head = head.with_whole_sequence()
-        states = {name: x for name, x in head.tensors.items() if name.endswith("hidden")}
-        picked: Any = {name: self.tokens.pick(x.reshape(-1, x.shape[-1])) for name, x in states.items()}
-        return replace(head, **picked)
+        return head if self.tokens.are_most else head.with_tokens(self.tokens.pick)
 
     def _per_token(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options that have a value for each token, as the op needs them."""
@@ -193,8 +188,7 @@ class _Pass:
             return False
         if x.is_differentiated and not self.is_differentiable and wanted.keys() != {"top_k"}:
             return False
-        is_part = x.selection[: len(self.selection)] == self.selection and not self.tokens.repeats
-        return is_part or x.arrangement == self.arrangement
+        return x.selection[: len(self.selection)] == self.selection
 
     def results_for(self, x: Virtual) -> LogProbs:
         out = self.out

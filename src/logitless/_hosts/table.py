@@ -268,8 +268,6 @@ def _times(x: Virtual, other: Any, divides: bool, per_token: bool = False) -> Va
         factor = 1 / factor if divides else factor.clone()
     else:
         return None
-    if x.memory.rows.repeats:
-        return None
     scale = x.tokens().spread(factor, fill=1)
     return replace(values, scale=scale if values.scale is None else values.scale * scale)
 

@@ -7,6 +7,7 @@ a run of rows, one for each token, so the strides tell which dimension is the vo
 import enum
 import math
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,12 +55,11 @@ class Values:
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """Some of the head's `total` tokens, arranged in `shape`."""
+    """Some of the head's `total` tokens, each at most once, arranged in `shape`."""
 
     shape: tuple[int, ...]
     total: int
     index: Tensor | None = None  # their places among the head's, flat; None for all of them in order
-    repeats: bool = False  # whether a token may occur twice
 
     @property
     def count(self) -> int:
@@ -67,10 +67,10 @@ class Tokens:
 
     @property
     def are_most(self) -> bool:
-        return not self.repeats and 2 * self.count >= self.total
+        return 2 * self.count >= self.total
 
     def spread(self, x: Tensor, fill: float = 0) -> Tensor:
-        """From [*shape, ...] to [total, ...]. No token may repeat."""
+        """From [*shape, ...] to [total, ...]."""
         flat = x.reshape(self.count, *x.shape[len(self.shape) :])
         if self.index is None:
             return flat
@@ -78,8 +78,7 @@ class Tokens:
 
     def pick(self, x: Tensor) -> Tensor:
         """From [total, ...] to [*shape, ...]."""
-        if self.index is not None:  # index_select has the quicker backward, but adds repeats in no fixed order
-            x = x[self.index] if self.repeats else x.index_select(0, self.index)
+        x = x if self.index is None else x.index_select(0, self.index)
         return x.reshape(self.shape + x.shape[1:])
 
 
@@ -192,11 +191,16 @@ class Virtual:
 
     def take(self, index: Tensor, may_repeat: bool) -> "Virtual":
         """New memory that holds the head's tokens `index`, with the vocabulary last."""
-        old = self.memory.rows
-        rows = Tokens((index.numel(),), old.total, index.reshape(-1), old.repeats or may_repeat)
-        memory = Memory(self.values, rows, self.width, self.is_differentiated)
+        values, count = self.values, index.numel()
+        rows = Tokens((count,), self.memory.rows.total, index.reshape(-1))
+        if may_repeat:  # each copy of a token becomes a token of its own, of a new head
+            scale = None if values.scale is None else values.scale[rows.index]
+            values = replace(values, head=values.head.with_tokens(itemgetter(rows.index)), scale=scale)
+            rows = Tokens((count,), count)
+        memory = Memory(values, rows, self.width, self.is_differentiated)
         meta = torch.empty((*index.shape, self.width), dtype=self.meta.dtype, device="meta")
-        changes: Any = {"requires_grad": memory.requires_grad, "selection": (*self.selection, rows)}
+        selection = () if may_repeat else (*self.selection, rows)
+        changes: Any = {"requires_grad": memory.requires_grad, "selection": selection}
         return replace(self, memory=memory, meta=meta, axis=index.ndim, arrangement=(rows,), **changes)
 
     def _row_strides(self) -> tuple[int, ...]:
