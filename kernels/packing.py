@@ -90,7 +90,7 @@ def assign_slots(
     live_count, token, slot, label = integers.split_with_sizes((EXTENT_WORDS, count, count, count))
     slots = Slots(live_count, token, slot, label, inv_temperature.new_empty(count))
     per_token = aligned(labels), None if wanted is None else aligned(wanted), aligned(inv_temperature)
-    launch(_assign_slots, (1,), *per_token, slots, n, ignore_index, first_id, vocab_size, BLOCK=2048, num_warps=16)
+    launch(_assign_slots, (1,), *per_token, slots, n, ignore_index, first_id, vocab_size, BLOCK=4096, num_warps=16)
     return slots
 
 

@@ -77,7 +77,7 @@ def shares(case: Case, batch: Batch, place: Place) -> tuple[float | None, float 
         return max(place.gather(share(batch.hidden, batch.weight, batch.labels, group=place.group, **batch.options)))
 
     kept = on_slowest_rank(logprobs.share_of_work) if case.skip_mass else None
-    return kept, on_slowest_rank(logprobs.share_redone) if case.tolerance else None  # type: ignore[attr-defined]
+    return kept, on_slowest_rank(logprobs.share_redone) if case.tolerance else None
 
 
 def _floor(batch: Batch) -> Results:

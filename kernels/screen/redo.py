@@ -189,5 +189,5 @@ def list_redone(launch: Launcher, redone: Tensor, listing: Listing, rows: int, v
     token, row = redone.new_empty((2, tiles, rows), dtype=torch.int32).unbind()
     out = RedoLists(token, row, zeroed_work_list(token, tiles * rows // SLOT_MULTIPLE))
     sizes = vocab_rows.start // width, redone.shape[1], rows
-    launch(_list_redone, (tiles,), redone, listing, out, *sizes, WIDTH=width, BLOCK=2048, num_warps=8)
+    launch(_list_redone, (tiles,), redone, listing, out, *sizes, WIDTH=width, BLOCK=4096, num_warps=16)
     return out

@@ -5,14 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 from logitless.bench.__main__ import main
 from logitless.bench._measure.place import Place
 from logitless.bench._results import load
 from logitless.bench._shapes import Shape
-from logitless.ops.logprobs import OPTION_DEFAULTS
 
 SAMPLE = Path(__file__).parent / "data" / "bench_v1.json"  # a real CPU run; never regenerate it
 CPU = Place(torch.device("cpu"))
@@ -20,7 +18,6 @@ TINY = Shape("32x16x96", 32, 16, 96)
 TINY_TEACHER = Shape("32x16x96x24", 32, 16, 96, teacher_hidden=24)
 QUICK = ["--seconds", "1e-6", "--rounds", "1"]
 ROOT = Path(__file__).parents[2]
-needs_speed_options = pytest.mark.skipif("tolerance" not in OPTION_DEFAULTS, reason="the op has no tolerance")
 
 
 def bench(tmp_path, *flags, data=("--shapes", TINY.name)):

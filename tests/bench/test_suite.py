@@ -21,7 +21,7 @@ from logitless.bench._measure.runner import Check, Isolated, Runner
 from logitless.bench._results import Failure, load
 from logitless.bench._shapes import GPU_SHAPES, SHAPES, Shape
 from logitless.bench._studies import STUDIES
-from tests.bench.support import CPU, QUICK, TINY, TINY_TEACHER, bench, needs_speed_options, python
+from tests.bench.support import CPU, QUICK, TINY, TINY_TEACHER, bench, python
 
 BOTH_SHAPES = ["--shapes", f"{TINY.name},{TINY_TEACHER.name}"]
 GROUPS = ["targets", "options", "skipping", "teacher"]
@@ -98,7 +98,6 @@ def test_the_untuned_calls_of_the_op_agree_with_fp64_and_so_does_plain_pytorch(t
         assert max(plain.errors.values()) < (1e-4 if name == "fp32" else 0.1), plain
 
 
-@needs_speed_options
 def test_tolerance_is_timed_with_its_share_of_tiles_and_its_error_beside_a_peers(tmp_path, capsys):
     flags = ("--cases", "tolerance,tolerance-iteration", "--contenders", "logitless,torch", "--brief")
     status, run = bench(tmp_path, *flags, data=("--shapes", "8x64x1024"))

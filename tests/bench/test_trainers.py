@@ -15,7 +15,7 @@ from logitless.bench._measure.batch import make_batch
 from logitless.bench._measure.place import Place
 from logitless.bench._measure.runner import Runner
 from logitless.bench._results import load
-from tests.bench.support import QUICK, TINY, bench, needs_speed_options, python
+from tests.bench.support import QUICK, TINY, bench, python
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -71,7 +71,7 @@ def check_beside_stock(run, names):
             "megatron-budget,sft-tolerance,ppo-tolerance",
             ["verl", "megatron"],
             id="options",
-            marks=[needs_verl, needs_megatron, needs_speed_options],
+            marks=[needs_verl, needs_megatron],
         ),
     ],
 )

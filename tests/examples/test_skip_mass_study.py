@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.bench.support import needs_speed_options, python
+from tests.bench.support import python
 
 pytest.importorskip("transformers")
 
@@ -17,7 +17,6 @@ TINY = (
 )
 
 
-@needs_speed_options
 def test_the_study_trains_every_arm_and_resumes(tmp_path, monkeypatch, capsys):
     if not torch.cuda.is_available():  # Triton's interpreter would take minutes
         monkeypatch.setattr("logitless.ops.plan.obstacle", lambda device: "as for a user without a GPU")

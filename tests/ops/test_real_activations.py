@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
-from logitless.ops.logprobs import share_of_work
+from logitless.ops.logprobs import share_of_work, share_redone
 from tests.support.cases import DEVICE, assert_grads, assert_values, rand, relative_error, run
 from tests.support.oracle import oracle
-from tests.support.real_activations import real_activations
+from tests.support.real_activations import MODELS, real_activations
+from tests.support.screening import assert_within_tolerance
+from tests.support.sharded import on_ranks
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +101,46 @@ def test_a_teacher_at_a_mean_kl_near_1e_4(case, backend, divergence, passes):
     assert want.divergence.mean() < 2e-4
     assert_values(out, want, 2e-4)
     assert_grads(grads, want_grads, 4e-3)
+
+
+TEMPERATURES = [1e-8, 1e-4, 0.01, 0.1, 0.3, 0.7, 1.0, 1.4, 2.0]
+
+
+def whole_head(model):
+    return [real_activations(model)[name].to(DEVICE) for name in ("hidden", "weight", "labels")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+def test_tolerance(model):
+    args, options = whole_head(model), {"tolerance": 0.01, "backend": "fused"}
+    for temperature in TEMPERATURES:
+        assert_within_tolerance(*args, 0.01, temperature=temperature)
+
+    def loss(out):
+        return (out.log_probs * (rand(len(args[2])) * 2 - 1)).sum()
+
+    want, want_grads = run(oracle, *args, loss)
+    for memory_budget in 2**26, None:  # recomputed, and kept
+        out, grads = run(linear_logprobs, *args, loss, memory_budget=memory_budget, **options)
+        assert_grads(grads, want_grads, 4e-3)
+    stock = (args[0] @ args[1].T).float().log_softmax(1)
+    errors = [out.log_probs - want.log_probs, stock.gather(1, args[2][:, None])[:, 0] - want.log_probs]
+    errors += [out.entropy - want.entropy, -(stock.exp() * stock).sum(1) - want.entropy]
+    print(
+        f"{model}: redone {share_redone(*args, **options):.3f}; rms and largest error of the log-prob, of that of bf16",
+        "logits, and the same of the entropy:",
+        *(f"{x.square().mean().sqrt():.1e}, {x.abs().max():.1e};" for x in errors),
+        "dH {:.1e}, dW {:.1e}".format(*map(relative_error, grads, want_grads)),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", MODELS)
+@on_ranks(2)
+def test_tolerance_on_several_ranks(model):
+    hidden, weight, labels = whole_head(model)
+    shard = torch.nn.functional.pad(weight, (0, 0, 0, len(weight) % 2)).chunk(2)[dist.get_rank()]
+    for temperature in TEMPERATURES:
+        options = {"temperature": temperature, "group": dist.group.WORLD, "vocab_size": len(weight)}
+        assert_within_tolerance(hidden, shard, labels, 0.01, **options)
