@@ -15,6 +15,7 @@ from nemo_rl.models.megatron import train
 from nemo_rl.models.megatron.data import make_processed_microbatch_iterator
 
 from logitless.adapters.nemo_rl import _step
+from logitless.ops.warn import warn_once
 from tests.megatron import models
 from tests.support.ranks import rank_device
 
@@ -131,11 +132,13 @@ def run(model, data, packing, sampling, loss_fn=None, chunk_size=None):
 
 
 @contextlib.contextmanager
-def adapter(**options):
+def adapter(config=None, **options):
+    """`config` has entries of the policy's config."""
     with mock.patch.object(train, "forward_with_post_processing_fn", train.forward_with_post_processing_fn):
-        _step.warn_once.cache_clear()
-        _step.activate()
-        _step.activate(**options)  # replaces the first
+        warn_once.cache_clear()
+        _step.activate({"megatron_cfg": {}})
+        megatron_cfg = {f"logitless_{name}": value for name, value in options.items()}
+        _step.activate({"megatron_cfg": megatron_cfg} | (config or {}))  # replaces the first
         yield
 
 

@@ -1,5 +1,6 @@
 """NeMo-RL is not on PyPI: these run when its source is importable, with what its Megatron worker needs."""
 
+import dataclasses
 import functools
 import importlib.util
 import subprocess
@@ -18,6 +19,7 @@ from nemo_rl.distributed import model_utils
 
 from logitless.adapters.nemo_rl import _step
 from logitless.megatron import DeferredLogits
+from tests.adapters.later import rewritten
 from tests.adapters.nemo_rl import steps
 from tests.megatron import models
 
@@ -61,6 +63,55 @@ def test_equals_stock_without_logits(case):
 def test_steps_that_need_logits_get_them(options, head_calls, reason):
     [(calls, [warning])] = run_ranks(1, steps.compare, **options)
     assert calls == head_calls and reason in warning
+
+
+def test_a_step_that_falls_back_divides_only_the_logits_by_the_temperature():
+    """As the fused log-prob pass before it does. Stock also divides the hidden states between pipeline stages."""
+    found = run_ranks(2, steps.compare, layout={"pp": 2}, loss="logit")
+    assert [calls for calls, _ in found] == [0, 2]
+
+
+def on_policy_passes(sampling, draft):
+    """The reference's log-probs, the old ones and a training step, from the same weights."""
+    models.init_parallel()
+    model, (data, _) = models.wrap(models.build_gpt(dtype=torch.bfloat16)), steps.make_data()
+    config = {"generation": sampling, "draft": {"enabled": draft}}
+    plain, sampling = (steps.TrainingSamplingParams(temperature=0.7, **given) for given in ({}, sampling))
+    with steps.adapter(config), models.real_head_calls() as calls:
+        data["reference_policy_logprobs"] = steps.run(model, data, "loop", plain)
+        data["prev_logprobs"] = steps.run(model, data, "loop", sampling)
+        metrics = steps.run(model, data, "loop", sampling, steps.LOSSES["grpo"]())
+    return {(x["probs_ratio_min"], x["probs_ratio_max"], x["kl_penalty"]) for x in metrics}, len(calls)
+
+
+@pytest.mark.parametrize(
+    "sampling, draft, head_calls",
+    [({}, False, 0), ({"top_k": 60, "top_p": 0.98}, False, 0), ({"top_p": 0.98}, False, 6), ({}, True, 6)],
+    ids=["plain", "top-k", "top-p", "draft"],
+)
+def test_an_on_policy_ratio_is_exactly_1(sampling, draft, head_calls):
+    assert run_ranks(1, on_policy_passes, sampling, draft) == [({(1, 1, 0)}, head_calls)]
+
+
+@dataclasses.dataclass
+class LaterSampling(steps.TrainingSamplingParams):
+    min_p: float = 0.0
+
+
+def compare_on_a_later_release(min_p=0.0, new_parameter=False):
+    last = "inference_only: bool = False,"
+    with (
+        mock.patch.object(steps, "TrainingSamplingParams", LaterSampling),
+        rewritten(model_utils.DistributedLogprob.forward, {last: last + " softcap=None," * new_parameter}),
+    ):
+        return steps.compare(sampling={"min_p": min_p})
+
+
+def test_an_unknown_argument_goes_to_nemo_rls_own_code():
+    assert run_ranks(1, compare_on_a_later_release) == [(0, [])]
+    for change, name in (({"min_p": 0.1}, "min_p"), ({"new_parameter": True}, "softcap")):
+        [(calls, [warning])] = run_ranks(1, compare_on_a_later_release, **change)
+        assert calls == 4 and f"it does not know the {name}" in warning
 
 
 def train_with_overlapped_gather():
@@ -138,7 +189,7 @@ def test_skip_mass_travels_from_enable_to_the_worker(monkeypatch):
     config = {"megatron_cfg": {}}
     assert adapter.lm_policy.resolve_policy_worker_cls(adapter._STOCK_WORKER, config) == adapter.WORKER
     worker.LogitlessPolicyWorkerImpl(config)
-    activate.assert_called_once_with(skip_mass=0.01)
+    activate.assert_called_once_with({"megatron_cfg": {"logitless_skip_mass": 0.01}})
 
 
 def score_with_a_changed_nemo_rl(change):
@@ -169,7 +220,7 @@ def test_a_changed_convention_is_an_error(change):
 def test_a_missing_seam_is_an_error_at_once(monkeypatch):
     monkeypatch.delattr(model_utils, "ChunkedDistributedLogprob")
     with pytest.raises(RuntimeError, match="it needs .*model_utils.ChunkedDistributedLogprob"):
-        _step.activate()
+        _step.activate({"megatron_cfg": {}})
 
 
 def test_the_worker_activates_the_adapter_and_refuses_the_builtin_fused_path(monkeypatch):

@@ -62,6 +62,17 @@ def loss_of_logits(args, batch, logits, sum_of_sample_mean):
     return loss, {"loss": loss.detach()}
 
 
+def policy_loss_after_reading_logits(args, batch, logits, sum_of_sample_mean):
+    z_loss = logits.square().mean()
+    loss, metrics = slime_loss.policy_loss_function(args, batch, logits, sum_of_sample_mean)
+    return loss + 1e-4 * z_loss, metrics
+
+
+def policy_loss_before_reading_logits(args, batch, logits, sum_of_sample_mean):
+    loss, metrics = slime_loss.policy_loss_function(args, batch, logits, sum_of_sample_mean)
+    return loss + 1e-4 * logits.square().mean(), metrics
+
+
 def make_rollout(micro_batches=MICRO_BATCHES):
     generator = torch.Generator().manual_seed(1)
     device = rank_device()
@@ -166,3 +177,20 @@ def compare(args=None, micro_batches=MICRO_BATCHES, **config):
     tolerance = checks.TOLERANCES[dtype]
     torch.testing.assert_close(ours["metrics"], stock["metrics"], atol=tolerance, rtol=tolerance)
     return len(calls), [str(warning.message) for warning in caught if "logitless" in str(warning.message)]
+
+
+def on_policy_steps(args, **config):
+    """Two rollouts of GSPO without an update: each step's metrics, and how often the output layer ran for real."""
+    no_gpu.install()
+    gspo = {"advantage_estimator": "gspo", "eps_clip": 3e-4, "eps_clip_high": 4e-4, "use_rollout_entropy": False}
+    settings, found = Namespace(**ARGS | gspo | args), []
+    model = build(settings, dtype=torch.bfloat16, **config)
+    with adapter(settings):
+        for _ in range(2):
+            rollout = make_rollout()
+            with models.real_head_calls() as calls:
+                rollout["log_probs"] = rollout["ref_log_probs"] = score(settings, model, rollout)["log_probs"]
+                metrics, _ = train(settings, model, rollout)
+            found.append((metrics["ppo_kl"], metrics["pg_clipfrac"], metrics["kl_loss"], len(calls)))
+    assert settings.recompute_loss_function == args.get("recompute_loss_function", False)
+    return found

@@ -21,6 +21,7 @@ from slime.utils import reloadable_process_group
 from logitless.adapters import slime as adapter
 from logitless.adapters.slime import _score, _top_p
 from logitless.megatron import DeferredLogits
+from tests.adapters.later import rewritten
 from tests.adapters.slime import steps
 from tests.megatron import checks, models
 from tests.support.ranks import rank_device
@@ -41,6 +42,7 @@ FUSED = {
     "sft": ({"loss_type": "sft_loss", "calculate_per_token_loss": True}, {}),
     "recomputed loss": ({"recompute_loss_function": True}, {}),
     "custom loss": (custom_loss("loss_of_log_probs"), {}),
+    "recomputed custom loss": (custom_loss("loss_of_log_probs") | {"recompute_loss_function": True}, {}),
     "top-p": (TOP_P, {}),
     "top-p without entropy": (TOP_P | {"use_rollout_entropy": False}, {}),
     "mtp": (MTP, {"mtp_num_layers": 1}),
@@ -94,13 +96,44 @@ def hook_the_head(model):
     ("args", "config", "head_calls", "reason"),
     [
         (custom_loss("loss_of_logits"), {}, 3, "reads or changes them"),
-        (custom_loss("loss_of_logits") | {"recompute_loss_function": True}, {}, 3, "--recompute-loss-function"),
+        (custom_loss("loss_of_logits") | {"recompute_loss_function": True}, {}, 3, "reads or changes them"),
+        ({"overlap_moe_expert_parallel_comm": True}, {}, 6, "--overlap-moe-expert-parallel-comm"),
         (TOP_P, {"prepare": hook_the_head}, 6, "hooks"),
     ],
 )
 def test_steps_that_need_logits_get_them(args, config, head_calls, reason):
     [(calls, [warning])] = checks.on_ranks(steps.compare, args, **config)
     assert calls == head_calls and reason in warning
+
+
+POLICY_LOSS = {
+    "loss_type": "custom_loss",
+    "custom_loss_function_path": f"{steps.slime_loss.__name__}.policy_loss_function",
+}
+
+
+@pytest.mark.parametrize(
+    ("args", "head_calls"),
+    [
+        pytest.param({}, (0, 0), id="gspo"),
+        pytest.param(TOP_P, (0, 0), id="top-p"),
+        pytest.param(POLICY_LOSS | {"recompute_loss_function": True}, (0, 0), id="recomputed-custom-loss"),
+        pytest.param({"overlap_moe_expert_parallel_comm": True}, (6, 6), id="overlapped-moe"),
+        pytest.param(custom_loss("policy_loss_before_reading_logits"), (3, 6), id="reads-logits-last"),
+        pytest.param(custom_loss("policy_loss_after_reading_logits"), (3, 6), id="reads-logits-first"),
+    ],
+)
+def test_an_on_policy_ratio_is_exactly_1(args, head_calls):
+    """Once the training step has made logits, the next rollout's passes both run slime's own code."""
+    found = checks.on_ranks(steps.on_policy_steps, args, interpret=not any(head_calls))
+    assert found == [[(0, 0, 0, calls) for calls in head_calls]]
+
+
+def compare_under_a_patched_helper():
+    stock = steps.slime_loss.calculate_log_probs_and_entropy
+    sharpened = functools.wraps(stock)(lambda logits, *args, **kwargs: stock(logits * 2, *args, **kwargs))
+    with mock.patch.object(steps.slime_loss, "calculate_log_probs_and_entropy", sharpened):
+        return steps.compare()
 
 
 def compare_under_another_patch():
@@ -113,9 +146,26 @@ def compare_under_another_patch():
         return steps.compare()
 
 
-def test_someone_elses_patch_of_the_scoring_function_is_kept():
-    [(calls, [warning])] = checks.on_ranks(compare_under_another_patch)
-    assert calls == 6 and "reads or changes them" in warning
+@pytest.mark.parametrize("compare", [compare_under_another_patch, compare_under_a_patched_helper])
+def test_someone_elses_patch_of_a_scoring_function_is_kept(compare):
+    [(calls, [warning])] = checks.on_ranks(compare)
+    assert calls == 6 and "log_probs_and_entropy has been replaced" in warning
+
+
+def compare_with_a_new_argument(scale):
+    """A later slime passes its scoring function a scale, which is 1 by default."""
+    scorer, first = steps.slime_loss.get_log_probs_and_entropy, "with_entropy: bool = False,"
+    with (
+        rewritten(scorer, {first: f"{first} scale=1.0,", "logits.squeeze(0)": "logits.squeeze(0) * scale"}),
+        rewritten(steps.slime_loss.policy_loss_function, {"with_entropy=True,": f"with_entropy=True, scale={scale},"}),
+    ):
+        return steps.compare()
+
+
+def test_a_call_with_an_unknown_argument_goes_to_slimes_own_code():
+    assert checks.on_ranks(compare_with_a_new_argument, 1.0) == [(0, [])]
+    [(calls, [warning, *_])] = checks.on_ranks(compare_with_a_new_argument, 2.0)
+    assert calls == 3 and "it does not know the scale" in warning
 
 
 def compare_in_sglangs_batch_invariant_mode():
@@ -162,15 +212,11 @@ def test_it_logs_one_line_and_takes_skip_mass():
     assert checks.on_ranks(log_lines_and_skip_masses) == [(1, {0.01})]
 
 
-def with_a_new_argument(logits, *, args, unconcat_tokens, total_lengths, response_lengths, teacher_ids=None):
-    pass
-
-
 @pytest.mark.parametrize(
     ("changes", "args", "error", "message"),
     [
         ({"_extract_per_sample": None}, {}, RuntimeError, "does not fit slime.*_extract_per_sample"),
-        ({"get_log_probs_and_entropy": with_a_new_argument}, {}, RuntimeError, "does not fit slime.*teacher_ids"),
+        ({}, {"logitless_skipmass": 0.1}, TypeError, "no option logitless_skipmass here. Use logitless_skip_mass"),
         ({}, {"logitless_skip_mass": 1.5}, ValueError, "skip_mass"),
     ],
 )

@@ -101,6 +101,15 @@ def op_gets(**options):
     assert op.called and all(call.kwargs[name] == options[name] for call in op.call_args_list for name in options)
 
 
+def assert_on_policy(log_probs_of, loss_function, **training_flags):
+    """Two PPO iterations without an update. `log_probs_of(loss_function, **flags)` runs one pass on the same engine."""
+    for _ in range(2):
+        old = log_probs_of(None, calculate_entropy=True)
+        new = log_probs_of(loss_function, calculate_entropy=False, **training_flags)
+        responses = expected_positions("responses")
+        assert old.cpu()[responses].all() and torch.equal(old.cpu()[responses], new.cpu()[responses])
+
+
 def _as_list(values):
     if isinstance(values, list):
         return values

@@ -12,17 +12,21 @@ import torch
 import verl
 from torch.distributed.tensor import DTensor
 from transformers import Qwen3ForCausalLM
+from verl.utils import tensordict_utils as tu
 from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 import logitless.adapters.verl  # noqa: F401 (`without_adapter` takes its patches off)
 from logitless._hosts.replaced import replaced
+from tests.adapters.later import rewritten
 from tests.adapters.verl import batches
-from tests.adapters.verl.comparison import adapter_says, assert_same, op_gets, run_batch
+from tests.adapters.verl.comparison import adapter_says, assert_on_policy, assert_same, op_gets, run_batch
 from tests.adapters.verl.fsdp_engine import add_images, build_engine
+from tests.support.ranks import rank_device
 
 LOG_LINE = "logitless now computes the log-probs of verl's FSDP engine"
-PATCHED = ("forward_step", "_build_module")
+PATCHED = ("forward_step", "_build_module", "_build_fsdp_module")
 
 
 def without_adapter():
@@ -36,9 +40,21 @@ def make_batch(engine, **flags):
         seed=engine.get_data_parallel_rank(),
         use_remove_padding=engine.use_remove_padding,
         use_fused_kernels=engine.model_config.use_fused_kernels,
-        return_model_output=True,
         **{"calculate_entropy": True} | flags,
     )
+
+
+@contextlib.contextmanager
+def keeping_outputs(data):
+    """The engine hands back a training step's outputs, while its micro-batches are those of a step that drops them."""
+    split = transformer_impl.prepare_micro_batches
+    tu.assign_non_tensor(data, return_model_output=True)
+
+    def without_the_flag(data, **kwargs):
+        return split(data=data.exclude("return_model_output"), **kwargs)
+
+    with mock.patch.object(transformer_impl, "prepare_micro_batches", without_the_flag):
+        yield
 
 
 def step(loss="ppo", batch=None, prepare=None, **settings):
@@ -55,7 +71,7 @@ def step(loss="ppo", batch=None, prepare=None, **settings):
         grads = {name: p.grad for name, p in engine.module.named_parameters() if p.grad is not None}
         return {name: (x.full_tensor() if isinstance(x, DTensor) else x).clone() for name, x in grads.items()}
 
-    with engine.train_mode() if function else engine.eval_mode():
+    with engine.train_mode() if function else engine.eval_mode(), keeping_outputs(data):
         return run_batch(engine, data, function, batches.VOCAB, gradients)
 
 
@@ -86,7 +102,7 @@ def compare_changed_logits():
     def clamp_logits(engine):
         engine.module.lm_head.register_forward_hook(lambda head, inputs, logits: logits.clamp(max=1.0))
 
-    compare(prepare=clamp_logits, use_fused_kernels=True, warning="go through `clamp`", fused=False)
+    compare(prepare=clamp_logits, use_fused_kernels=True, warning="go through `clamp`", fused=False, scored="all")
 
 
 def compare_without_output_embeddings():
@@ -123,7 +139,7 @@ def compare_replaced_top_k_loss():
         return stock(student_logits * 2, **kwargs)
 
     with mock.patch.object(losses, "compute_forward_kl_topk", sharpened):
-        warning = "compute_forward_kl_topk has been replaced"
+        warning = "its top-k loss differs from forward_kl_topk in a trial"
         compare("all", warning=warning, fused=False, loss="distill", batch={"distillation_use_topk": True})
 
 
@@ -138,21 +154,58 @@ def compare_registered_distillation_mode():
         compare("all", loss="distill", batch={"distillation_use_topk": True})
 
 
-@contextlib.contextmanager
-def edited(module):
-    """As if a fork had changed the module's file."""
-    from logitless.adapters.verl._host import why_source_unchecked
-
-    getsource = inspect.getsource
-    why_source_unchecked.cache_clear()
-    with mock.patch("inspect.getsource", lambda x: getsource(x) + "# edited" * (x.__name__ == module)):
-        yield
-    why_source_unchecked.cache_clear()
-
-
-def compare_unchecked(module=None, version=None, **settings):
-    with edited(module), mock.patch.object(verl, "__version__", version or verl.__version__):
+def compare_on_a_later_verl(**settings):
+    with mock.patch.object(verl, "__version__", "0.10.0"):
         compare(**settings)
+
+
+def compare_loss_that_reads_prompts(addition):
+    """A later verl, or a fork, adds to `ppo_loss` under the same name."""
+    from verl.workers.utils.losses import ppo_loss
+
+    with rewritten(ppo_loss, {"return policy_loss, metrics": f"{addition}\n    return policy_loss, metrics"}):
+        compare("all", warning="scores the prompts too, which takes longer: verl.workers.utils.losses.ppo_loss")
+
+
+def compare_tinker_worker():
+    """Its client gets the log-probs of every token, from a training step too."""
+    from verl.workers.engine_workers_tinker import TinkerTrainingWorker
+
+    def log_probs():
+        engine, worker = build_engine(), TinkerTrainingWorker.__new__(TinkerTrainingWorker)
+        vars(worker).update(engine=engine, engine_config=engine.engine_config, model_config=engine.model_config)
+        vars(worker).update(device_name=rank_device().type, flops_counter=None, profiler=None)
+        worker.set_loss_fn(batches.loss_function("sft", "fsdp"))
+        outputs = [call(make_batch(engine, kind="sft")) for call in (worker.forward_backward, worker.infer_batch)]
+        return [output["log_probs"].values() for output in outputs]
+
+    with without_adapter():
+        want = log_probs()
+    with adapter_says(log=LOG_LINE):
+        got = log_probs()
+    assert all(x.all() for x in want)
+    torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
+
+
+def is_on_policy(loss="ppo", flags=(), prepare=None, **settings):
+    engine = build_engine(dtype="bf16", **settings)
+    if prepare:
+        globals()[prepare](engine)
+
+    def log_probs(function, **flags):
+        data = make_batch(engine, **flags)
+        with engine.train_mode() if function else engine.eval_mode(), keeping_outputs(data):
+            return run_batch(engine, data, function, batches.VOCAB, dict).outputs["log_probs"]
+
+    assert_on_policy(log_probs, batches.loss_function(loss, "fsdp"), **dict(flags))
+
+
+def log_logits_in_training(engine):
+    def log(head, inputs, logits):
+        if head.training:
+            head.spread = logits.std().item()
+
+    engine.module.lm_head.register_forward_hook(log)
 
 
 def keeps_verls_fused_forward(warning, **settings):
@@ -191,22 +244,21 @@ def leaves_another_engine():
         keeps_verls_fused_forward(warning, strategy="fsdp_turbo")
 
 
-def refuses_an_unknown_setting():
-    stock = FSDPEngineWithLMHead.prepare_model_outputs
-    later = stock.__code__.replace(co_consts=(*stock.__code__.co_consts, "calculate_top_p"))
-    with _code(stock, later):
-        step(batch={"calculate_top_p": False})
-        with pytest.raises(RuntimeError, match="needs a prepare_model_outputs without calculate_top_p"):
-            step(batch={"calculate_top_p": True})
+def compare_unknown_setting():
+    """A later verl halves the log-probs when the batch says so."""
+    halve = 'if tu.get(micro_batch, "halve", False): model_output["log_probs"] = log_probs / 2'
+    with rewritten(
+        FSDPEngineWithLMHead.prepare_model_outputs, {"return model_output": f"{halve}\n    return model_output"}
+    ):
+        compare(batch={"halve": False})
+        compare("all", batch={"halve": True}, warning="it does not know the halve that", fused=False)
 
 
-@contextlib.contextmanager
-def _code(function, code):
-    before, function.__code__ = function.__code__, code
-    try:
-        yield
-    finally:
-        function.__code__ = before
+def compare_replaced_helper():
+    stock = transformer_impl.logprobs_from_logits
+    sharpened = wraps(stock)(lambda logits, **kwargs: stock(logits * 2, **kwargs))
+    with mock.patch.object(transformer_impl, "logprobs_from_logits", sharpened):
+        compare("all", warning="logprobs_from_logits has been replaced", fused=False)
 
 
 def holds_nothing_after_a_step():

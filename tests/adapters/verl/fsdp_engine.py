@@ -39,6 +39,7 @@ MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 IMAGE_TOKEN = VOCAB - 1
 MODELS = {
     "qwen3": ("Qwen3ForCausalLM", TEXT | {"head_dim": 8}),
+    "deep": ("Qwen3ForCausalLM", TEXT | {"head_dim": 8, "num_hidden_layers": 3}),  # verl offloads from three layers on
     "softcap": ("Gemma2ForCausalLM", TEXT | {"head_dim": 8, "final_logit_softcapping": 2.0}),
     "scale": ("GraniteForCausalLM", TEXT | {"logits_scaling": 3.0}),
     "bias": ("PhiForCausalLM", TEXT),
@@ -66,11 +67,13 @@ def build_engine(
     model="qwen3", tied=False, strategy="fsdp2", dtype="fp32", ulysses=1, model_type="language_model", engine=(), **rest
 ):
     """As verl's TrainingWorker builds it. `rest` goes to the model's config, and building that imports the adapter."""
+    # verl's activation offload mixes up two of SDPA's saved tensors, which share their memory.
+    attention = "ulysses_sdpa" if ulysses > 1 else "eager" if rest.get("enable_activation_offload") else "sdpa"
     model_config = configs.HFModelConfig(
         path=checkpoint(model, tied).name,
         load_tokenizer=False,
         external_lib="logitless.adapters.verl",
-        override_config={"attn_implementation": "ulysses_sdpa" if ulysses > 1 else "sdpa"},
+        override_config={"attn_implementation": attention},
         **rest,
     )
     model_config.model_type = model_type

@@ -1,6 +1,8 @@
 """What the ranks of test_megatron_engine.py run: the same step with and without the adapter."""
 
+import inspect
 import tempfile
+import warnings
 from functools import partial, wraps
 from unittest import mock
 
@@ -13,9 +15,17 @@ from ray import cloudpickle
 from verl.models.mcore import model_forward_fused
 from verl.workers.config import MtpConfig
 
+from tests.adapters.later import rewritten
 from tests.adapters.verl import megatron_engine as verl_engine
 from tests.adapters.verl.batches import VOCAB, loss_function, make_batch
-from tests.adapters.verl.comparison import TOLERANCE, adapter_says, assert_same, op_gets, run_batch
+from tests.adapters.verl.comparison import (
+    TOLERANCE,
+    adapter_says,
+    assert_on_policy,
+    assert_same,
+    op_gets,
+    run_batch,
+)
 from tests.adapters.verl.megatron_engine import build_engine, model_config
 from tests.megatron import models as megatron_models
 
@@ -106,12 +116,12 @@ def compare_recorded_logits(verls_kernel, model=(), **settings):
             assert want.made_logits and not got.made_logits
             assert_same(got, want, "all")
         else:
-            compare(warning=f"full logits of this GPTModel: {reason}", **settings)
+            compare("all", warning=f"full logits of this GPTModel: {reason}", **settings)
     assert kernel.call_count == 2 * verls_kernel
 
 
 def compare_low_rank_head():
-    compare(head=LowRankHead, warning="LowRankHead", use_fused_kernels=True, batch={"temperature": 0.7})
+    compare("all", head=LowRankHead, warning="LowRankHead", use_fused_kernels=True, batch={"temperature": 0.7})
 
 
 def takes_skip_mass():
@@ -123,11 +133,33 @@ def takes_skip_mass():
 
 def compare_on_a_later_verl():
     with mock.patch("verl.__version__", "0.10.0"):
-        want = step(stock=True)
-        with adapter_says("it has not been checked against verl 0.10.0", LOG_LINE):
-            got = step(stock=False)
-    assert not got.made_logits
-    assert_same(got, want, "all")
+        compare()
+
+
+def compare_unknown_argument():
+    """A later verl passes its processor a scale, which is 1 by default."""
+    engine_class = verl_engine.MegatronEngineWithLMHead
+    signature, body = "data_format: str,\n):", "data_format: str, scale=1.0):\n    logits = logits * scale"
+    with rewritten(engine_class._lm_head_logits_processor, {signature: body}):
+        for scale in (1.0, 2.0):
+            passed = "batch=batch,\n"
+            with rewritten(inspect.unwrap(engine_class.forward_step), {passed: f"scale={scale}, {passed}"}):
+                want = step(stock=True)
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    got = step(stock=False)
+            assert_same(got, want, "responses" if scale == 1 else "all")
+            assert any("does not know the scale" in str(w.message) for w in caught) == (scale != 1)
+
+
+def is_on_policy(loss="ppo", flags=()):
+    model = megatron_models.build_gpt(vocab=VOCAB, dtype=torch.bfloat16, init_method_std=0.1)
+    engine = build_engine(model, model_config())
+
+    def log_probs(function, **flags):
+        return run_batch(engine, make_batch(**flags), function, VOCAB, dict).outputs["log_probs"]
+
+    assert_on_policy(log_probs, loss_function(loss, "megatron"), **dict(flags))
 
 
 def compare_value_model():
@@ -184,7 +216,7 @@ def refuses_a_step_that_bypasses_the_seam():
         def forward_step(self, batch_iter, model, postprocess_micro_batch_func):
             return None
 
-    module = mock.Mock(MegatronEngineWithLMHead=Engine)
+    module = mock.Mock(["tu"], MegatronEngineWithLMHead=Engine)
     _megatron.patch_engine(module)
     engine = Engine.__new__(Engine)
     engine.model_config = model_config()

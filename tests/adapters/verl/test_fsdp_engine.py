@@ -122,13 +122,20 @@ def test_a_hook_that_changes_the_logits_gets_them(check):
 @from_0_8
 @layouts
 def test_old_log_probs_with_sum_pi_squared(compare, layout):
-    compare(loss=None, batch={"calculate_sum_pi_squared": True}, outputs=["log_probs", "sum_pi_squared"], **layout)
+    batch = {"calculate_sum_pi_squared": True}
+    compare(scored="all", loss=None, batch=batch, outputs=["log_probs", "sum_pi_squared"], **layout)
+
+
+def test_old_log_probs_skip_the_prompts_when_told_to(compare):
+    compare(loss=None, fused_kernel_options={"score_prompts": False})
 
 
 @strategies
 def test_reference_model_offloaded_to_the_cpu(compare, strategy):
     batch = {"calculate_entropy": False, "temperature": 1.0}
-    compare(strategy=strategy, loss=None, engine={"forward_only": True}, batch=batch, outputs=["log_probs"])
+    compare(
+        strategy=strategy, loss=None, engine={"forward_only": True}, batch=batch, outputs=["log_probs"], scored="all"
+    )
 
 
 @from_0_8
@@ -181,23 +188,65 @@ def test_a_distillation_loss_that_is_not_verls(check, name):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    "settings",
     [
-        ({"version": "0.10.0"}, "it has not been checked against verl 0.10.0"),
-        ({"module": "verl.workers.utils.losses"}, "verl.workers.utils.losses differs"),
+        {},
+        {"scored": "loss_mask", "loss": "sft", "batch": {"kind": "sft"}},
+        pytest.param({"loss": "distill", "batch": TOP_K}, marks=from_0_8),
     ],
-    ids=["version", "source"],
+    ids=["ppo", "sft", "distillation"],
 )
-def test_tokens_are_skipped_only_on_a_verl_that_was_checked(check, change, reason):
-    check("compare_unchecked", scored="all", warning=f"scores the prompts too, which takes longer: {reason}", **change)
-    check("compare_unchecked", fused_kernel_options={"score_prompts": False}, **change)
+def test_a_later_verl_keeps_the_skipping(check, settings):
+    check("compare_on_a_later_verl", **settings)
 
 
-@from_0_8
-def test_a_top_k_loss_that_was_not_checked_gets_logits(check):
-    module = "verl.trainer.distillation.fsdp.losses"
-    settings = {"loss": "distill", "batch": TOP_K, "scored": "all", "fused": False}
-    check("compare_unchecked", module=module, warning=f"{module} differs", **settings)
+@pytest.mark.parametrize(
+    "addition",
+    [
+        "policy_loss = policy_loss + model_output['log_probs'].values().mean()",
+        "x = model_output['log_probs'].values().mean(); policy_loss = policy_loss + (x - x.detach())",
+        "metrics['everywhere'] = model_output['entropy'].values().mean().item()",
+    ],
+    ids=["loss", "gradient", "metric"],
+)
+def test_a_loss_of_the_same_name_that_reads_prompts_gets_them(check, addition):
+    check("compare_loss_that_reads_prompts", addition=addition)
+
+
+@from_0_9
+def test_a_tinker_client_gets_every_token(check):
+    pytest.importorskip("uvicorn")  # verl's workers import it, and fastapi
+    check("compare_tinker_worker")
+
+
+OFFLOAD = {"model": "deep", "enable_activation_offload": True}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"enable_gradient_checkpointing": False},
+        {"strategy": "fsdp", "engine": {"wrap_policy": {"min_num_params": 1000}}},
+    ],
+    ids=["fsdp2", "without-checkpointing", "fsdp"],
+)
+def test_activation_offload_with_a_head_that_is_sharded_alone(compare, settings):
+    compare(**OFFLOAD, **settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"interpret": True}, id="kernels"),
+        pytest.param(OFFLOAD, id="activation-offload"),
+        pytest.param({"loss": "distill", "flags": TOP_K, "interpret": True}, id="top-k", marks=from_0_8),
+        pytest.param({"loss": "own-distill", "flags": TOP_K}, id="own-top-k-loss", marks=from_0_8),
+        pytest.param({"prepare": "log_logits_in_training"}, id="logits-read-in-training"),
+    ],
+)
+def test_an_on_policy_ratio_is_exactly_1(check, settings):
+    check("is_on_policy", **settings)
 
 
 def test_a_model_that_names_no_output_layer_gets_logits(check):
@@ -223,8 +272,9 @@ def test_another_engine_gets_a_warning_and_keeps_verls_fused_option(check):
     check("leaves_another_engine")
 
 
-def test_a_setting_that_would_be_ignored_is_an_error(check):
-    check("refuses_an_unknown_setting")
+@pytest.mark.parametrize("name", ["unknown_setting", "replaced_helper"])
+def test_what_a_fused_step_would_ignore_goes_to_verls_own_code(check, name):
+    check(f"compare_{name}")
 
 
 def test_nothing_outlives_a_step(check):

@@ -79,7 +79,7 @@ def test_nested_batch_with_one_temperature():
 def test_old_log_probs_with_sum_pi_squared():
     batch = {"calculate_entropy": True, "calculate_sum_pi_squared": True}
     outputs = ["log_probs", "entropy", "sum_pi_squared"]
-    compare({"tp": 2, "cp": 2}, loss=None, batch=batch, outputs=outputs, use_fused_kernels=True)
+    compare({"tp": 2, "cp": 2}, scored="all", loss=None, batch=batch, outputs=outputs, use_fused_kernels=True)
 
 
 def test_sft_scores_only_the_loss_mask():
@@ -148,8 +148,20 @@ def test_skip_mass_reaches_the_op():
     check("takes_skip_mass")
 
 
-def test_a_verl_that_was_not_checked_gets_every_token():
+def test_a_later_verl_keeps_the_skipping():
     check("compare_on_a_later_verl")
+
+
+@from_0_9
+def test_an_unknown_argument_goes_to_verls_own_processor():
+    check("compare_unknown_argument")
+
+
+@pytest.mark.parametrize(
+    "loss", ["ppo", pytest.param("distill", marks=from_0_8), pytest.param("own-distill", marks=from_0_8)]
+)
+def test_an_on_policy_ratio_is_exactly_1(loss):
+    check("is_on_policy", {"tp": 2}, loss=loss, flags={"distillation_use_topk": loss != "ppo"})
 
 
 def test_a_wrapper_of_verls_loss_gets_every_token():

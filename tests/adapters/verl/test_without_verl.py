@@ -50,12 +50,7 @@ class Engine:
         (
             type("Engine", (Engine,), {"forward_step": lambda self, batch, model: None}),
             "get_mcore_engine_forward_fn",
-            r"forward_step\(batch_iter, model",
-        ),
-        (
-            type("Engine", (Engine,), {"_lm_head_logits_processor": lambda self, logits, top_p: None}),
-            "get_mcore_engine_forward_fn",
-            "a _lm_head_logits_processor without top_p",
+            r"Engine.forward_step\(batch_iter, model",
         ),
     ],
 )

@@ -22,6 +22,10 @@ def _init_with_gloo(init_process_group, backend=None, **kwargs):
     init_process_group("gloo", **kwargs)
 
 
+def _unpinned(factory):
+    return functools.wraps(factory)(lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs))
+
+
 def _set_cpu_platform():
     from verl.plugin.platform import platform_cuda, set_platform
 
@@ -47,6 +51,7 @@ def install():
         setattr(torch.cpu, name, lambda *device: 0)
     _init_utils._check_module_states_for_sync_module_states = lambda *args: None  # FSDP1 wants them on a GPU
     torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor  # FSDP offloads a reference model
+    torch.empty = _unpinned(torch.empty)  # the activation offload's copies
     dist.all_to_all = _all_to_all
     dist.init_process_group = functools.partial(_init_with_gloo, dist.init_process_group)
     if importlib.util.find_spec("verl.plugin"):

@@ -11,10 +11,10 @@ from typing import Any
 from nemo_rl.distributed.ray_actor_environment_registry import ACTOR_ENVIRONMENT_REGISTRY
 from nemo_rl.models.policy import lm_policy
 
-from logitless._hosts.options import checked_options
-from logitless.ops.warn import warn_once
+from logitless.adapters._options import PREFIX, job_options
+from logitless.ops.warn import warn_fallback
 
-from ._seams import NEMO_RL, SKIP_MASS_KEY
+from ._seams import NEMO_RL
 
 __all__ = ["WORKER", "enable"]
 
@@ -26,20 +26,19 @@ _stock_resolve = lm_policy.resolve_policy_worker_cls
 ACTOR_ENVIRONMENT_REGISTRY[WORKER] = ACTOR_ENVIRONMENT_REGISTRY[_STOCK_WORKER]
 
 
-def enable(*, skip_mass: float = 0.0) -> None:
+def enable(**options: Any) -> None:
     """Every `Policy` made from now on takes `WORKER` in place of the stock Megatron worker.
 
-    `skip_mass` is the op's. It becomes the policy's `megatron_cfg.logitless_skip_mass`, unless that is set.
+    The op's option NAME becomes the policy's `megatron_cfg.logitless_NAME`, unless that is set.
     """
-    checked_options(skip_mass=skip_mass)
-    lm_policy.resolve_policy_worker_cls = functools.partial(_resolve, skip_mass)
+    lm_policy.resolve_policy_worker_cls = functools.partial(_resolve, job_options(options))
 
 
-def _resolve(skip_mass: float, default_cls: str, config: dict[str, Any]) -> str:
-    chosen = _stock_resolve(default_cls, config)
-    if chosen == _STOCK_WORKER:
-        if skip_mass:  # the config is all that travels to the workers
-            config["megatron_cfg"].setdefault(SKIP_MASS_KEY, skip_mass)
-        return WORKER
-    warn_once(f"logitless leaves {chosen} alone: it extends only the plain Megatron worker")
-    return chosen
+def _resolve(options: dict[str, Any], default_cls: str, config: dict[str, Any], *args: Any, **kwargs: Any) -> str:
+    chosen = _stock_resolve(default_cls, config, *args, **kwargs)
+    if chosen != _STOCK_WORKER:
+        warn_fallback(f"logitless leaves {chosen} alone: it extends only the plain Megatron worker")
+        return chosen
+    for name, value in options.items():  # the config is all that travels to the workers
+        config["megatron_cfg"].setdefault(PREFIX + name, value)
+    return WORKER

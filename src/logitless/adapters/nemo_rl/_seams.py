@@ -3,4 +3,3 @@
 from logitless._hosts.seams import Host
 
 NEMO_RL = Host("NeMo-RL", "nemo_rl", "Use a version that docs/nemo-rl.md names, or run without the adapter")
-SKIP_MASS_KEY = "logitless_skip_mass"  # in a policy's megatron_cfg

@@ -6,7 +6,6 @@ import ray
 from nemo_rl.models.policy.utils import get_runtime_env_for_policy_worker
 from nemo_rl.models.policy.workers.megatron_policy_worker import MegatronPolicyWorkerImpl
 
-from ._seams import SKIP_MASS_KEY
 from ._step import activate
 
 
@@ -17,7 +16,7 @@ class LogitlessPolicyWorkerImpl(MegatronPolicyWorkerImpl):
                 "policy.megatron_cfg.use_fused_linear_logprobs is true, and logitless takes that path's "
                 "place. Set it to false"
             )
-        activate(skip_mass=config["megatron_cfg"].get(SKIP_MASS_KEY, 0.0))
+        activate(config)
         super().__init__(config, *args, **kwargs)
 
 

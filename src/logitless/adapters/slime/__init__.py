@@ -10,78 +10,112 @@ import inspect
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from slime.backends.megatron_utils import loss as slime_loss
 from slime.backends.megatron_utils import model as slime_model
+from torch import Tensor
 
-from logitless._hosts.options import checked_options
+from logitless._hosts.replaced import origin, replaced
 from logitless._hosts.seams import Host
-from logitless.megatron import defer_logits
-from logitless.ops.warn import warn_once
+from logitless.adapters._obstacles import defaults_of, why_replaced, why_unknown
+from logitless.adapters._options import PREFIX, job_options
+from logitless.adapters._passes import Passes, real
+from logitless.megatron import DeferredLogits, defer_logits
 
-from ._score import get_log_probs_and_entropy, score
+from ._score import score
 
 __all__ = ["init"]
 
 _SLIME = Host("slime", module="slime", advice="Use a version that docs/slime.md names, or run without the adapter")
+_SCORER = "get_log_probs_and_entropy"
+_SCORER_TAKES = inspect.signature(score).parameters.keys() - {"options"}
+_LENGTHS = ("total_lengths", "response_lengths")
+# slime's helpers that `score` calls, and the arguments that it gives them.
+_HELPERS = {
+    "_build_shifted_tokens": ("T", "device", "unconcat_tokens", *_LENGTHS, "allgather_cp"),
+    "_extract_per_sample": ("log_prob_full", "entropy_full", *_LENGTHS, "allgather_cp"),
+    "_allgather_cp_redistribute": ("res", "logits_local_len", *_LENGTHS),
+}
 
 
 def init(args: Namespace) -> None:
-    """slime's init hook, which each training worker calls. `args.logitless_skip_mass` is the op's `skip_mass`."""
-    options = checked_options(skip_mass=getattr(args, "logitless_skip_mass", 0.0))
-    _check_seams()
-    if args.loss_type != "custom_loss":  # it only saves tensors the size of the logits, and would score twice
-        args.recompute_loss_function = False
-
-    scorer = slime_loss.get_log_probs_and_entropy
-    ours = _wrap(scorer, get_log_probs_and_entropy, options)
-    for module in list(sys.modules.values()):  # the actor has imported it by name, and so may a custom loss
-        if getattr(module, "__dict__", {}).get("get_log_probs_and_entropy") is scorer:
-            vars(module)["get_log_probs_and_entropy"] = ours
-    slime_model.get_forward_backward_func = _wrap(slime_model.get_forward_backward_func, _get_schedule, args)
-
-
-def _check_seams() -> None:
+    """slime's init hook, which each training worker calls. `args.logitless_NAME` is the op's option NAME."""
+    options = job_options(vars(args), PREFIX)
     _SLIME.require(slime_model, "get_forward_backward_func")
-    lengths = ("total_lengths", "response_lengths")
-    _SLIME.require(slime_loss, "_build_shifted_tokens", "T", "device", "unconcat_tokens", *lengths, "allgather_cp")
-    _SLIME.require(slime_loss, "_extract_per_sample", "log_prob_full", "entropy_full", *lengths, "allgather_cp")
-    _SLIME.require(slime_loss, "_allgather_cp_redistribute", "res", "logits_local_len", *lengths)
-    _SLIME.require(slime_loss, "get_log_probs_and_entropy", "logits", "args", "unconcat_tokens", *lengths)
-    known = inspect.signature(score).parameters.keys()
-    if unknown := inspect.signature(slime_loss.get_log_probs_and_entropy).parameters.keys() - known:
-        raise _SLIME.unsupported(f"get_log_probs_and_entropy takes {sorted(unknown)}, which it would ignore")
+    _SLIME.require(slime_loss, _SCORER, "logits", "args", "unconcat_tokens", *_LENGTHS)
+    for name, arguments in _HELPERS.items():
+        _SLIME.require(slime_loss, name, *arguments)
+
+    scorer = getattr(slime_loss, _SCORER)
+    job = _Job(args, options, _unwrapped(scorer), _unwrapped(slime_model.get_forward_backward_func))
+    ours = functools.update_wrapper(functools.partial(job.score), job.stock_score)
+    for module in list(sys.modules.values()):  # the actor has imported it by name, and so may a custom loss
+        if getattr(module, "__dict__", {}).get(_SCORER) is scorer:
+            vars(module)[_SCORER] = ours
+    slime_model.get_forward_backward_func = functools.update_wrapper(
+        functools.partial(job.get_schedule), job.stock_get_schedule
+    )
 
 
-def _wrap(current: Any, wrapper: Callable[..., Any], settings: Any) -> Callable[..., Any]:
-    """`wrapper` around slime's own function, in place of the one from an earlier `init`."""
-    stock = current.__wrapped__ if getattr(current, "func", None) is wrapper else current
-    return functools.update_wrapper(functools.partial(wrapper, stock, settings), stock)
+def _unwrapped(function: Any) -> Callable[..., Any]:
+    """slime's function, without the wrapper from an earlier `init`."""
+    return function.__wrapped__ if origin(function).startswith(f"{__name__}.") else function
 
 
-def _get_schedule(stock: Callable[..., Any], args: Namespace, *rest: Any, **kwargs: Any) -> Callable[..., Any]:
-    schedule = stock(*rest, **kwargs)
+@dataclass
+class _Job:
+    args: Namespace
+    options: dict[str, Any]
+    stock_score: Callable[..., Any]
+    stock_get_schedule: Callable[..., Any]
+    passes: Passes = field(default_factory=lambda: Passes("slime"))
 
-    def run(*, forward_step_func: Callable[..., Any], forward_only: bool, **kwargs: Any) -> Any:
-        def forward_step(data_iterator: Any, model: Any, *rest: Any, **step_kwargs: Any) -> Any:
-            if reason := _why_stock(args, forward_only, step_kwargs.get("return_schedule_plan", False)):
-                warn_once(f"logitless leaves this slime step its full logits: {reason}")
-                return forward_step_func(data_iterator, model, *rest, **step_kwargs)
-            with defer_logits(model):
-                return forward_step_func(data_iterator, model, *rest, **step_kwargs)
+    def get_schedule(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        schedule = self.stock_get_schedule(*args, **kwargs)
 
-        return schedule(forward_step_func=forward_step, forward_only=forward_only, **kwargs)
+        def run(*, forward_step_func: Callable[..., Any], **kwargs: Any) -> Any:
+            if not self.passes.defers(self.why_stock()):
+                return schedule(forward_step_func=forward_step_func, **kwargs)
+            with replaced(self.args, "recompute_loss_function", False):  # it would score the stand-in twice
+                return schedule(forward_step_func=functools.partial(self.forward_step, forward_step_func), **kwargs)
 
-    return run
+        return run
 
+    def why_stock(self) -> str | None:
+        """A reason that holds for the log-prob passes and for the training step alike."""
+        if getattr(self.args, "overlap_moe_expert_parallel_comm", False):
+            return "--overlap-moe-expert-parallel-comm trains the model outside its forward"
+        sglang_ops = sys.modules.get("sglang.srt.batch_invariant_ops")
+        if sglang_ops is not None and sglang_ops.is_batch_invariant_mode_enabled():
+            return "SGLang's batch-invariant kernels are on, to give the rollout's log-probs bit for bit"
+        if not origin(self.stock_score).startswith("slime."):
+            return f"{_SCORER} has been replaced"
+        for name, arguments in _HELPERS.items():
+            if unknown := inspect.signature(getattr(slime_loss, name)).parameters.keys() - arguments:
+                return f"it does not know the {', '.join(sorted(unknown))} that {name} takes"
+        return why_replaced("slime", slime_loss, "calculate_log_probs_and_entropy")
 
-def _why_stock(args: Namespace, forward_only: bool, builds_schedule_plan: bool) -> str | None:
-    if builds_schedule_plan:
-        return "--overlap-moe-expert-parallel-comm runs the model outside its forward"
-    if args.recompute_loss_function and not forward_only:
-        return "--recompute-loss-function with a custom loss keeps them; drop the flag if the loss needs only log-probs"
-    sglang_ops = sys.modules.get("sglang.srt.batch_invariant_ops")
-    if sglang_ops is not None and sglang_ops.is_batch_invariant_mode_enabled():
-        return "SGLang's batch-invariant kernels are on, to give the rollout's log-probs bit for bit"
-    return None
+    def forward_step(self, stock: Callable[..., Any], data_iterator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with defer_logits(model):
+            output, stock_loss = stock(data_iterator, model, *args, **kwargs)
+
+        def loss(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = stock_loss(logits, *args, **kwargs)
+            self.passes.note_reads(logits)
+            return result
+
+        return output, loss
+
+    def score(self, logits: Tensor, **kwargs: Any) -> tuple[Tensor, dict[str, list[Tensor]]]:
+        """Takes the place of slime's `get_log_probs_and_entropy`."""
+        if not isinstance(logits, DeferredLogits):
+            return self.stock_score(logits, **kwargs)
+        unknown = why_unknown(_SCORER, kwargs, _SCORER_TAKES, defaults_of(self.stock_score))
+        scored = self.passes.to_score(logits, unknown)
+        if scored is None:
+            return self.stock_score(real(logits), **kwargs)
+        known = {name: value for name, value in kwargs.items() if name in _SCORER_TAKES}
+        return torch.empty(0, device=logits.device), score(scored, self.options, **known)

@@ -3,32 +3,19 @@
 import functools
 import logging
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from slime.backends.megatron_utils import loss as slime_loss
 from torch import Tensor
 
-from logitless._hosts.replaced import origin
 from logitless.megatron import DeferredLogits
 
 from ._sum import defer_sum
 from ._top_p import Nuclei, replay_top_p
 
-_SLIMES_OWN = f"{slime_loss.__name__}.get_log_probs_and_entropy"
 _logger = logging.getLogger(__package__)  # slime's root logger shows INFO
-
-
-def get_log_probs_and_entropy(
-    stock: Callable[..., Any], options: dict[str, Any], logits: Tensor, **kwargs: Any
-) -> tuple[Tensor, dict[str, list[Tensor]]]:
-    if not isinstance(logits, DeferredLogits):
-        return stock(logits, **kwargs)
-    if logits.computed or origin(stock) != _SLIMES_OWN:  # someone else's function may do more with the logits
-        return stock(logits.materialize(), **kwargs)
-    _announce()
-    return torch.empty(0, device=logits.device), score(logits, options, **kwargs)
 
 
 def score(
@@ -45,6 +32,7 @@ def score(
     top_p_token_offsets: Sequence[Any] | None = None,
 ) -> dict[str, list[Tensor]]:
     """The log-probs, and maybe the entropy, of each sample's response on this rank. `logits` is [1, T, V/tp]."""
+    _announce()
     local_tokens = logits.shape[1]
     lengths = {"total_lengths": total_lengths, "response_lengths": response_lengths}
 

@@ -52,7 +52,8 @@ def replay_top_p(call: Callable[..., LogProbs], labels: Tensor, nuclei: Nuclei, 
     out = call(support_ids=support(0), score_ids=None if all_recorded else labels[..., None])
     log_probs = out.log_probs
     for first in range(MAX_IDS, widest, MAX_IDS):
-        log_probs = _join(log_probs, call(support_ids=support(first), entropy=False).log_probs)
+        joined = _join(log_probs, call(support_ids=support(first), entropy=False).log_probs)
+        log_probs = torch.where(sizes > first, joined, log_probs)  # so that a token's bits do not follow `widest`
     if out.scores is not None:  # slime leaves a token without a record its whole vocabulary
         log_probs = torch.where(sizes == _NOT_RECORDED, out.scores[..., 0], log_probs)
     return replace(out, log_probs=log_probs)

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback
 
 from . import _fsdp, _megatron
 from ._host import VERL
@@ -65,7 +65,7 @@ def _check_new_engines(module: ModuleType) -> None:
     def new(model_type: str, backend: str, *args: Any, **kwargs: Any) -> Any:
         if model_type == "language_model":
             if backend not in _ADAPTERS:
-                warn_once(f"logitless leaves verl's {backend} engine as it is: it serves {', '.join(_ADAPTERS)}")
+                warn_fallback(f"logitless leaves verl's {backend} engine as it is: it serves {', '.join(_ADAPTERS)}")
             elif _ADAPTERS[backend] in _refusals:
                 raise _refusals[_ADAPTERS[backend]]
         return stock_new(model_type, backend, *args, **kwargs)

@@ -6,6 +6,7 @@ forward runs, so its scale, softcap and FSDP's hooks all count. Only `prepare_mo
 
 import functools
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
@@ -15,21 +16,26 @@ from torch import Tensor, nn
 
 from logitless._hosts.linear_head import HeadCall
 from logitless._hosts.replaced import origin, replaced
+from logitless.adapters._obstacles import defaults_of, why_replaced, why_unknown
+from logitless.adapters._passes import real
 from logitless.ops.arguments import MIN_TEMPERATURE
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback
 
-from ._host import VERL, announce, warn_full_logits
+from ._distillation import Split
+from ._host import VERL, announce
 from ._request import FLAGS, Options, Request
 
 ENGINE_MODULE = "verl.workers.engine.fsdp.transformer_impl"
 # The settings of a batch that verl's `prepare_model_outputs` reads, and that `_Step` honours in its place.
 _KNOWN_SETTINGS = {*FLAGS, "temperature", "use_remove_padding", "use_fused_kernels", "pad_mode", "max_response_length"}
+_KNOWN_ARGUMENTS = ("output", "output_args", "micro_batch", "logits_processor_func")
 
 
 def patch_engine(module: ModuleType) -> None:
     _check_seams(module)
     engine_class = module.FSDPEngineWithLMHead
-    stock_build, stock_step = engine_class._build_module, engine_class.forward_step
+    stock_build, stock_shard = engine_class._build_module, engine_class._build_fsdp_module
+    stock_step = engine_class.forward_step
 
     def serves(engine: Any) -> bool:
         """Value models, VeOmni and FSDPTurbo have subclasses of this engine."""
@@ -37,31 +43,36 @@ def patch_engine(module: ModuleType) -> None:
             return False
         for name, expected in (("forward_step", __name__), ("prepare_model_outputs", ENGINE_MODULE)):
             if origin(getattr(engine, name)) != f"{expected}.{name}":
-                warn_once(f"logitless leaves {type(engine).__name__} as it is: it has its own {name}")
+                warn_fallback(f"logitless leaves {type(engine).__name__} as it is: it has its own {name}")
                 return False
         return True
 
     @functools.wraps(stock_build)
-    def build_module(engine: Any) -> Any:
+    def build_module(engine: Any, *args: Any, **kwargs: Any) -> Any:
         if not serves(engine):
-            return stock_build(engine)
+            return stock_build(engine, *args, **kwargs)
         Options.of(engine)  # refuses a bad one now, and not after the first rollout
         # verl's fused option would give the model's class a forward that never calls the head.
         engine.engine_config.use_fused_kernels = False
         with replaced(engine.model_config, "use_fused_kernels", False):
-            return stock_build(engine)
+            return stock_build(engine, *args, **kwargs)
+
+    @functools.wraps(stock_shard)
+    def build_fsdp_module(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        offload = module.enable_activation_offloading
+        if serves(engine):
+            offload = functools.partial(_offload_all_but_the_head, offload)
+        with replaced(module, "enable_activation_offloading", offload):
+            return stock_shard(engine, *args, **kwargs)
 
     @functools.wraps(stock_step)
     def forward_step(engine: Any, micro_batch: Any, loss_function: Any, *args: Any, **kwargs: Any) -> Any:
         if not serves(engine):
             return stock_step(engine, micro_batch, loss_function, *args, **kwargs)
         module.tu.assign_non_tensor(micro_batch, use_fused_kernels=False)
-        request = Request("FSDP", micro_batch, loss_function, Options.of(engine))
-        _refuse_unknown_settings(engine, micro_batch)
+        request = Request(engine, Split("FSDP", engine.ulysses_sequence_parallel_size), micro_batch, loss_function)
         lm = _language_model(engine.module)
-        reason = "the model's get_output_embeddings() returns None" if lm is None else request.why_logits_needed()
-        if reason:
-            warn_full_logits(reason)
+        if not request.passes.defers(_why_stock(module, engine, lm, micro_batch)):
             return stock_step(engine, micro_batch, loss_function, *args, **kwargs)
 
         with ExitStack() as stack:
@@ -73,7 +84,8 @@ def patch_engine(module: ModuleType) -> None:
             raise VERL.unsupported("it needs forward_step to call prepare_model_inputs and prepare_model_outputs")
         return result
 
-    engine_class._build_module, engine_class.forward_step = build_module, forward_step
+    engine_class._build_module, engine_class._build_fsdp_module = build_module, build_fsdp_module
+    engine_class.forward_step = forward_step
 
 
 def _check_seams(module: ModuleType) -> None:
@@ -83,6 +95,8 @@ def _check_seams(module: ModuleType) -> None:
     VERL.require(module.FSDPEngineWithLMHead, "forward_step", "micro_batch", "loss_function")
     VERL.require(module.FSDPEngineWithLMHead, "prepare_model_inputs", "micro_batch")
     VERL.require(module.FSDPEngineWithLMHead, "prepare_model_outputs", "output")
+    VERL.require(module.FSDPEngineWithLMHead, "_build_fsdp_module")
+    VERL.require(module, "enable_activation_offloading")
 
 
 def _language_model(model: nn.Module) -> Any:
@@ -93,12 +107,32 @@ def _language_model(model: nn.Module) -> Any:
     return next((lm for lm in models if lm.get_output_embeddings() is not None), None)
 
 
-def _refuse_unknown_settings(engine: Any, batch: Any) -> None:
-    """A later verl may take more from its logits when the batch says so. Its code then names that setting."""
-    named = inspect.unwrap(engine.prepare_model_outputs).__code__.co_consts
-    for key in set(batch.keys()).intersection(named) - _KNOWN_SETTINGS:
-        if not isinstance(batch[key], Tensor) and batch[key]:
-            raise VERL.unsupported(f"it needs a prepare_model_outputs without {key}, which it would ignore")
+def _offload_all_but_the_head(enable: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """verl takes a head that FSDP shards alone for a layer, and runs it in autograd Functions, which need real logits.
+
+    The head has no activations to offload, so verl is shown the model without it, as if the embeddings were tied.
+    """
+    lm = _language_model(model)
+    head = None if lm is None else lm.get_output_embeddings()
+    with ExitStack() as stack:
+        for parent in list(model.modules()):
+            if any(child is head for child in parent.children()):
+                others = {name: child for name, child in parent._modules.items() if child is not head}
+                stack.enter_context(replaced(parent, "_modules", others))
+        enable(model, *args, **kwargs)
+
+
+def _why_stock(module: ModuleType, engine: Any, lm: Any, batch: Any) -> str | None:
+    if lm is None:
+        return "the model's get_output_embeddings() returns None"
+    # A later verl may take more from its logits when the batch says so. Its code then names that setting.
+    named = set(batch.keys()).intersection(inspect.unwrap(engine.prepare_model_outputs).__code__.co_consts)
+    settings = {key: batch[key] or None for key in sorted(named) if not isinstance(batch[key], Tensor)}
+    return (
+        why_unknown("prepare_model_outputs", settings, _KNOWN_SETTINGS, {})
+        or why_replaced("verl", module, "logprobs_from_logits")
+        or why_replaced("verl", module.verl_F, "entropy_from_logits", "calculate_sum_pi_squared_from_logits")
+    )
 
 
 class _Step:
@@ -106,13 +140,13 @@ class _Step:
 
     def __init__(self, engine: Any, lm: Any, request: Request, stack: ExitStack) -> None:
         self.engine, self.lm, self.request, self.stack = engine, lm, request, stack
-        self.stock_prepare = engine.prepare_model_inputs
+        self.stock_inputs, self.stock_outputs = engine.prepare_model_inputs, engine.prepare_model_outputs
         self.ran = False
 
-    def prepare_model_inputs(self, micro_batch: Any) -> Any:
+    def prepare_model_inputs(self, micro_batch: Any, *args: Any, **kwargs: Any) -> Any:
         request = self.request
         request.batch = micro_batch  # now on the device
-        model_inputs, output_args = self.stock_prepare(micro_batch=micro_batch)
+        model_inputs, output_args = self.stock_inputs(micro_batch, *args, **kwargs)
         packed = request.asks("use_remove_padding", default=True)
         for key in ("input_ids_rmpad_rolled", "temperature_rmpad" if packed else "temperature"):
             if key not in output_args:
@@ -130,19 +164,28 @@ class _Step:
         wanted = request.positions_to_score()
         scored = self.layout.lay_out(torch.ones_like(ids.values(), dtype=torch.bool) if wanted is None else wanted)
         teacher = {name: self.layout.lay_out(x.values()) for name, x in request.teacher().items()}
-        temperature = temperature.clamp(min=MIN_TEMPERATURE) * scored
+        temperature = temperature.clamp(min=MIN_TEMPERATURE)
 
-        self.call = HeadCall(self.lm, lambda logits: request.score(logits, label, temperature, **teacher))
+        self.call = HeadCall(self.lm, lambda logits: request.score(logits, label, temperature, scored, **teacher))
         self.stack.enter_context(self.call)
         return model_inputs, output_args
 
-    def prepare_model_outputs(self, output: Any, *_: Any, **__: Any) -> dict[str, Tensor]:
-        results = self.call.result(output.logits)
+    def prepare_model_outputs(self, output: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self.ran = True
-        if self.call.fused:
+        request, results = self.request, {}
+        given = inspect.signature(self.stock_outputs).bind(output, *args, **kwargs).arguments
+        unknown = why_unknown("prepare_model_outputs", given, _KNOWN_ARGUMENTS, defaults_of(self.stock_outputs))
+        logits = request.passes.to_score(output.logits, unknown)
+        if logits is not None:
+            jagged = torch.nested.nested_tensor_from_jagged
+            per_token = self.call.result(logits)
+            results = {name: jagged(self.layout.end_to_end(x), self.offsets) for name, x in per_token.items()}
+        if logits is None or request.loss_needs_logits:
+            output.logits = real(output.logits)
+            return self.stock_outputs(output, *args, **kwargs) | results
+        if not logits.computed:
             announce("FSDP")
-        jagged = torch.nested.nested_tensor_from_jagged
-        return {name: jagged(self.layout.end_to_end(x), self.offsets) for name, x in results.items()}
+        return results
 
 
 class _Packed:

@@ -16,19 +16,24 @@ import torch
 from torch import Tensor
 
 from logitless._hosts.replaced import origin, replaced
-from logitless.megatron import DeferredLogits, defer_logits
+from logitless.adapters._obstacles import defaults_of, why_replaced, why_unknown
+from logitless.adapters._passes import real
+from logitless.megatron import defer_logits
 from logitless.megatron._model import holds_head, language_model, tp_group
 from logitless.megatron._reasons import why_unfused
 from logitless.ops.arguments import MIN_TEMPERATURE
-from logitless.ops.warn import warn_once
+from logitless.ops.warn import warn_fallback
 
-from ._host import VERL, announce, warn_full_logits
+from ._distillation import Split
+from ._host import VERL, announce
 from ._request import FLAGS, Options, Request
 
 ENGINE_MODULE = "verl.workers.engine.megatron.transformer_impl"
 _GETTERS = ("get_mcore_engine_forward_fn", "get_mcore_forward_no_padding_fn")  # from 0.8; 0.7
+_POSTPROCESS = "postprocess_micro_batch_func"
 _PROCESSOR = "_lm_head_logits_processor"  # from 0.9; before, a closure that no subclass can change
-_PROCESSOR_TAKES = {*FLAGS, "self", "logits", "label", "temperature", "logits_processor_func", "batch", "data_format"}
+_PROCESSOR_TAKES = {*FLAGS, "label", "temperature", "logits_processor_func", "batch", "data_format"}
+_HELPERS = ("vocab_parallel_log_probs_from_logits", "vocab_parallel_entropy", "vocab_parallel_sum_pi_squared")
 
 
 def patch_engine(module: ModuleType) -> None:
@@ -36,11 +41,12 @@ def patch_engine(module: ModuleType) -> None:
     getter = _check_seams(module, mcore)
     engine_class = module.MegatronEngineWithLMHead
     stock_step, stock_enable = engine_class.forward_step, engine_class._maybe_enable_fused_kernels
+    signature = inspect.signature(stock_step)
 
     @functools.wraps(stock_enable)
-    def leave_fused_kernels_off(engine: Any) -> None:
+    def leave_fused_kernels_off(engine: Any, *args: Any, **kwargs: Any) -> None:
         if engine.is_value_model:
-            stock_enable(engine)
+            stock_enable(engine, *args, **kwargs)
         else:
             Options.of(engine)  # refuses a bad one now, and not after the first rollout
             engine._logitless_may_use_verls_kernel = engine.engine_config.use_fused_kernels
@@ -51,14 +57,13 @@ def patch_engine(module: ModuleType) -> None:
         batch = next(batch_iter)
         module.tu.assign_non_tensor(batch, use_fused_kernels=False)
         run = functools.partial(stock_step, engine, iter([batch]), model, *args, **kwargs)
-        postprocess = kwargs.get("postprocess_micro_batch_func") or args[-1]
+        postprocess = signature.bind(engine, batch_iter, model, *args, **kwargs).arguments[_POSTPROCESS]
         loss_function = getattr(postprocess, "keywords", {}).get("loss_function", postprocess)
-        request = Request("Megatron", batch, loss_function, Options.of(engine))
-        if reason := _why_stock(engine, model) or request.why_logits_needed():
-            warn_full_logits(reason)
+        request = Request(engine, _split(), batch, loss_function)
+        if not request.passes.defers(_why_stock(engine, model) or why_replaced("verl", module, *_HELPERS)):
             return run()
         if reason := _why_verls_kernel(engine, model, request):
-            warn_once(f"logitless leaves this model to verl's fused kernel: {reason}")
+            warn_fallback(f"logitless leaves this model to verl's fused kernel: {reason}")
             module.tu.assign_non_tensor(batch, use_fused_kernels=True)
             with _verls_kernel(engine, stock_enable):
                 return run()
@@ -66,7 +71,7 @@ def patch_engine(module: ModuleType) -> None:
         step, get_forward = _Step(engine, request), getattr(mcore, getter)
         with (
             replaced(engine, "prepare_model_inputs", step.prepare_model_inputs),
-            replaced(mcore, getter, lambda config: functools.partial(step.forward, get_forward(config))),
+            replaced(mcore, getter, lambda *a, **k: functools.partial(step.forward, get_forward(*a, **k))),
         ):
             result = run()
         if not step.ran:
@@ -80,19 +85,20 @@ def _check_seams(module: ModuleType, mcore: ModuleType) -> str:
     """Returns the name of the function from which `forward_step` gets its unfused forward."""
     VERL.require(module, "MegatronEngineWithLMHead")
     engine_class = module.MegatronEngineWithLMHead
-    for name in ("forward_step", "prepare_model_inputs", "_maybe_enable_fused_kernels"):
+    for name in ("prepare_model_inputs", "_maybe_enable_fused_kernels"):
         VERL.require(engine_class, name)
-    takes = list(inspect.signature(engine_class.forward_step).parameters)
-    if takes[1:3] + takes[-1:] != ["batch_iter", "model", "postprocess_micro_batch_func"]:
-        needed = "forward_step(batch_iter, model, ..., postprocess_micro_batch_func)"
-        raise VERL.unsupported(f"it needs {needed}, not {takes}")
-    processor = getattr(engine_class, _PROCESSOR, None)
-    if processor and (unknown := sorted(set(inspect.signature(processor).parameters) - _PROCESSOR_TAKES)):
-        raise VERL.unsupported(f"it needs a {_PROCESSOR} without {', '.join(unknown)}, which it would ignore")
+    VERL.require(engine_class, "forward_step", "batch_iter", "model", _POSTPROCESS)
     for getter in _GETTERS:
         if hasattr(mcore, getter):
             return getter
     raise VERL.unsupported(f"it needs verl.models.mcore.{_GETTERS[0]}")
+
+
+def _split() -> Split:
+    from megatron.core import parallel_state
+
+    vocab = parallel_state.get_tensor_model_parallel_group()
+    return Split("Megatron", parallel_state.get_context_parallel_world_size(), vocab.size(), vocab.rank())
 
 
 def _why_stock(engine: Any, model: Any) -> str | None:
@@ -165,25 +171,37 @@ class _Step:
     def __init__(self, engine: Any, request: Request) -> None:
         self.request, self.stock_prepare, self.ran = request, engine.prepare_model_inputs, False
 
-    def prepare_model_inputs(self, batch: Any) -> Any:
+    def prepare_model_inputs(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.request.batch = batch  # now on the device, and under 0.8's dynamic CP cut down to this rank's samples
-        return self.stock_prepare(batch)
+        return self.stock_prepare(batch, *args, **kwargs)
 
     def forward(self, stock_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         self.ran = True
         per_token = kwargs["logits_processor_args"]
-        # verl gives padding the temperature 0. Positions that nobody reads get it too, and none is scored.
+        # verl lays the temperature out for us, so it carries the mask: it is negative where nobody reads the outputs.
         temperature = per_token["temperature"].values().clamp(min=MIN_TEMPERATURE)
         wanted = self.request.positions_to_score()
         per_token["temperature"] = torch.nested.nested_tensor_from_jagged(
-            temperature if wanted is None else temperature * wanted, per_token["temperature"].offsets()
+            temperature if wanted is None else temperature.where(wanted, -temperature),
+            per_token["temperature"].offsets(),
         )
         per_token |= self.request.teacher()
+        kwargs["logits_processor"] = functools.partial(self.process, kwargs["logits_processor"])
         with defer_logits(model):
-            return stock_forward(model, *args, **kwargs | {"logits_processor": self.process})
+            return stock_forward(model, *args, **kwargs)
 
-    def process(self, logits: DeferredLogits, **per_token: Tensor) -> dict[str, Tensor]:
-        results = self.request.score(logits, **per_token)
-        if not logits.computed:
+    def process(self, stock: Callable[..., Any], logits: Tensor, **per_token: Tensor) -> dict[str, Tensor]:
+        request, results = self.request, {}
+        teacher = {name: per_token.pop(name) for name in request.teacher()}
+        scored, per_token["temperature"] = per_token["temperature"] > 0, per_token["temperature"].abs()  # padding has 0
+        given = getattr(stock, "keywords", {}) | per_token
+        unknown = why_unknown(_PROCESSOR, given, _PROCESSOR_TAKES, defaults_of(getattr(stock, "func", stock)))
+        deferred = request.passes.to_score(logits, unknown)
+        if deferred is not None:
+            temperature = per_token["temperature"].clamp(min=MIN_TEMPERATURE)
+            results = request.score(deferred, per_token["label"], temperature, scored, **teacher)
+        if deferred is None or request.loss_needs_logits:
+            return stock(real(logits), **per_token) | results
+        if not deferred.computed:
             announce("Megatron")
         return results

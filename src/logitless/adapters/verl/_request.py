@@ -1,64 +1,84 @@
 """What verl wants from one micro-batch's logits, and how the op gives it. Both engines use this."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from logitless._hosts.logits import DeferredLogits
+from logitless.adapters._options import JOB_OPTIONS, job_options
+from logitless.adapters._passes import Passes
 from logitless.ops.arguments import MAX_TOP_K
-from logitless.ops.checks import check_skip_mass
+from logitless.ops.checks import check_flag
 
-from ._losses import distillation_settings, forward_kl_topk, positions_read, why_not_forward_kl_topk
+from . import _distillation
+from ._positions import positions_read
 
 # The flags of a batch that decide what is computed from its logits.
 FLAGS = ("calculate_entropy", "calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """Our entries in the model's `fused_kernel_options`."""
 
-    skip_mass: float
-    score_prompts: bool | None  # None skips the prompts only on a verl that was checked
+    of_op: dict[str, Any]
+    score_prompts: bool | None  # None scores them in the passes whose outputs leave the worker
 
     @staticmethod
     def of(engine: Any) -> "Options":
         given = engine.model_config.fused_kernel_options or {}
-        options = Options(given.get("skip_mass", 0.0), given.get("score_prompts"))
-        check_skip_mass(options.skip_mass)
-        return options
+        if (score_prompts := given.get("score_prompts")) is not None:
+            check_flag("score_prompts", score_prompts)
+        return Options(job_options({name: given[name] for name in JOB_OPTIONS if name in given}), score_prompts)
 
 
-@dataclass
 class Request:
-    engine: Literal["FSDP", "Megatron"]
-    batch: Any  # a TensorDict
-    loss_function: Any  # None when the trainer only wants the outputs
-    options: Options
+    def __init__(self, engine: Any, split: _distillation.Split, batch: Any, loss_function: Any) -> None:
+        self.engine, self.split, self.options = engine, split, Options.of(engine)
+        self.batch = batch  # a TensorDict
+        self.loss_function = loss_function  # None when the trainer only wants the outputs
+        self.passes: Passes = vars(engine).setdefault("_logitless_passes", Passes("verl"))
+        # Whether verl's own code has to compute the top-k loss. The op may still have to give the log-probs.
+        self.loss_needs_logits = False
+        if reason := self._why_loss_needs_logits():
+            self.passes.need_logits(reason)
+            self.loss_needs_logits = True
 
     def asks(self, flag: str, default: bool = False) -> bool:
         from verl.utils.tensordict_utils import get_non_tensor_data
 
         return bool(get_non_tensor_data(self.batch, flag, default))
 
-    def why_logits_needed(self) -> str | None:
+    def _why_loss_needs_logits(self) -> str | None:
         if not self.asks("distillation_use_topk"):
             return None
-        if reason := why_not_forward_kl_topk(self.loss_function, self.engine):
-            return reason
-        k = self.batch["teacher_ids"].shape[-1]
-        return f"the teacher's topk is {k}, above {MAX_TOP_K}" if k > MAX_TOP_K else None
+        if (k := self.batch["teacher_ids"].shape[-1]) > MAX_TOP_K:
+            return f"the teacher's topk is {k}, above {MAX_TOP_K}"
+        return _distillation.why_not_forward_kl_topk(self.loss_function, self.split)
+
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the outputs that `score` gives."""
+        if self.loss_needs_logits:
+            return () if self.asks("distillation_only") else ("log_probs",)
+        wanted = {
+            "log_probs": not self.asks("distillation_only"),
+            "entropy": self.asks("calculate_entropy"),
+            "sum_pi_squared": self.asks("calculate_sum_pi_squared"),
+            **dict.fromkeys(_distillation.OUTPUTS, self.asks("distillation_use_topk")),
+        }
+        return tuple(name for name in wanted if wanted[name])
 
     def positions_to_score(self) -> Tensor | None:
         """A mask of the batch's tokens, end to end. None means all of them."""
-        if self.options.score_prompts:
+        # Only a training step keeps its outputs in the worker. Whoever gets the others may read any of them.
+        may_skip = torch.is_grad_enabled() if self.options.score_prompts is None else not self.options.score_prompts
+        if not may_skip or self.asks("return_model_output") or self.loss_needs_logits:
             return None
-        return positions_read(self.loss_function, self.batch, trust_names=self.options.score_prompts is not None)
+        return positions_read(self.loss_function, self.batch, self.outputs(), self.engine.get_data_parallel_group())
 
     def teacher(self) -> dict[str, Tensor]:
         """The jagged tensors that the engine must lay out like the labels, and pass to `score` by these names."""
-        names = ("teacher_ids", "teacher_logprobs") if self.asks("distillation_use_topk") else ()
+        names = ("teacher_ids", "teacher_logprobs") if "distillation_losses" in self.outputs() else ()
         return {name: self.batch[name] for name in names}
 
     def score(
@@ -66,25 +86,32 @@ class Request:
         logits: DeferredLogits,
         label: Tensor,
         temperature: Tensor,
+        scored: Tensor,
         teacher_ids: Tensor | None = None,
         teacher_logprobs: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """verl's outputs. Tensors are [b, s] or [b, s, K], like this rank's tokens. Temperature 0 skips a token."""
-        scored = temperature != 0
+        """verl's outputs. Tensors are [b, s] or [b, s, K], like this rank's tokens."""
+        outputs = self.outputs()
         out = logits.logprobs(
             label,
             temperature=temperature,
             mask=scored,
-            entropy=self.asks("calculate_entropy"),
-            sum_p_squared=self.asks("calculate_sum_pi_squared"),
+            entropy="entropy" in outputs,
+            sum_p_squared="sum_pi_squared" in outputs,
             score_ids=teacher_ids,
             top_k=None if teacher_ids is None else teacher_ids.shape[-1],
-            skip_mass=self.options.skip_mass,
+            **self.options.of_op,
         )
-        results = {"sum_pi_squared": out.sum_p_squared, "entropy": out.entropy}
+        results: dict[str, Any] = {
+            "log_probs": out.log_probs,
+            "entropy": out.entropy,
+            "sum_pi_squared": out.sum_p_squared,
+        }
         if teacher_ids is not None and teacher_logprobs is not None:
-            floor = distillation_settings(self.loss_function).log_prob_min_clamp
-            results |= forward_kl_topk(out, teacher_ids, teacher_logprobs, floor, scored, self.engine)
-        if not self.asks("distillation_only"):
-            results["log_probs"] = out.log_probs
-        return {name: value for name, value in results.items() if value is not None}
+            assert out.scores is not None and out.top_ids is not None
+            log_q = teacher_logprobs.float().where(scored[..., None], 0)  # an unread position may hold anything
+            top_k = _distillation.forward_kl_topk(
+                self.loss_function, self.split.engine, out.scores, out.top_ids, teacher_ids, log_q
+            )
+            results |= {name: value * scored for name, value in top_k.items()}
+        return {name: results[name] for name in outputs}
