@@ -222,6 +222,7 @@ def test_a_tinker_client_gets_every_token(check):
 OFFLOAD = {"model": "deep", "enable_activation_offload": True}
 
 
+@from_0_9_1
 @pytest.mark.parametrize(
     "settings",
     [

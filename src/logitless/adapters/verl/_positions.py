@@ -1,5 +1,6 @@
 """Which positions of a micro-batch verl's own losses read. The others need not be scored."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,8 +68,9 @@ def _reads_only(read: Tensor, loss_function: Any, batch: Any, outputs: Sequence[
         leaf = noise.clone().requires_grad_()
         rows = {name: -x if name == "log_probs" else x for name, x in zip(outputs, leaf * kept, strict=True)}
         model_output = {name: torch.nested.nested_tensor_from_jagged(x, offsets) for name, x in rows.items()}
+        function = copy.deepcopy(loss_function)  # verl's losses write to their config
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            loss, metrics = loss_function(model_output=model_output, data=batch.copy(), dp_group=dp_group)
+            loss, metrics = function(model_output=model_output, data=batch.copy(), dp_group=dp_group)
         numbers = {name: x if isinstance(x, Tensor) else getattr(x, "values", x) for name, x in metrics.items()}
         return loss, numbers, *torch.autograd.grad(loss, leaf)  # type: ignore[return-value]
 
