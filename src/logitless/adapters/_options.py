@@ -5,7 +5,7 @@ from typing import Any
 
 from logitless._hosts.options import checked_options
 
-JOB_OPTIONS = ("skip_mass",)
+JOB_OPTIONS = ("skip_mass", "tolerance", "memory_budget")
 PREFIX = "logitless_"  # before their names, in a config that is the trainer's own
 
 

@@ -23,6 +23,7 @@ from tests.adapters.later import rewritten
 from tests.adapters.nemo_rl import steps
 from tests.megatron import models
 
+OPTIONS = {"skip_mass": 0.01, "tolerance": 0.02, "memory_budget": 0}
 TP, CP = {"tp": 2}, {"cp": 2}
 FUSED = {
     "padded": (1, {}),
@@ -161,19 +162,23 @@ def test_skipped_prompt_tokens_do_not_overflow_the_ratio():
     assert run_ranks(1, loss_at_a_low_temperature)[0].isfinite()
 
 
-def log_lines_and_skip_masses():
+def log_lines_and_options(config=None):
     models.init_parallel()
     model, (data, _) = models.wrap(models.build_gpt()), steps.make_data()
     _step._announce.cache_clear()
     spy = mock.patch.object(DeferredLogits, "logprobs", autospec=True, side_effect=DeferredLogits.logprobs)
-    with mock.patch.object(_step._logger, "info") as info, steps.adapter(skip_mass=0.01), spy as calls:
+    with mock.patch.object(_step._logger, "info") as info, steps.adapter(config, **OPTIONS), spy as calls:
         assert not info.called, "nothing has been scored yet"
         steps.run(model, data, None, None, steps.LOSSES["sft"]())
-    return info.call_count, {call.kwargs["skip_mass"] for call in calls.call_args_list}
+    return info.call_count, {tuple(map(call.kwargs.get, OPTIONS)) for call in calls.call_args_list}
 
 
-def test_it_logs_one_line_and_takes_skip_mass():
-    assert run_ranks(1, log_lines_and_skip_masses) == [(1, {0.01})]
+def test_it_logs_one_line_and_takes_the_options():
+    assert run_ranks(1, log_lines_and_options) == [(1, {(0.01, 0.02, 0)})]
+
+
+def test_a_job_that_samples_with_top_k_is_exact_in_the_passes_without_it_too():
+    assert run_ranks(1, log_lines_and_options, {"generation": {"top_k": 40}}) == [(1, {(0.01, None, 0)})]
 
 
 def test_skip_mass_travels_from_enable_to_the_worker(monkeypatch):

@@ -26,6 +26,7 @@ from tests.adapters.slime import steps
 from tests.megatron import checks, models
 from tests.support.ranks import rank_device
 
+OPTIONS = {"skip_mass": 0.01, "tolerance": 0.02, "memory_budget": 0}
 TOP_P = {"rollout_top_p": 0.9}
 MTP = {"enable_mtp_training": True}
 
@@ -196,20 +197,20 @@ def test_a_critic_is_left_alone():
     checks.on_ranks(values_of_a_critic)
 
 
-def log_lines_and_skip_masses():
+def log_lines_and_options():
     steps.no_gpu.install()
-    args = Namespace(**steps.ARGS, logitless_skip_mass=0.01)
+    args = Namespace(**steps.ARGS, **{f"logitless_{name}": value for name, value in OPTIONS.items()})
     model = steps.build(args)
     _score._announce.cache_clear()
     spy = mock.patch.object(DeferredLogits, "logprobs", autospec=True, side_effect=DeferredLogits.logprobs)
     with mock.patch.object(logging.getLogger(adapter.__name__), "info") as info, steps.adapter(args), spy as calls:
         assert not info.called, "nothing has been scored yet"
         steps.score(args, model, steps.make_rollout())
-    return info.call_count, {call.kwargs["skip_mass"] for call in calls.call_args_list}
+    return info.call_count, {tuple(map(call.kwargs.get, OPTIONS)) for call in calls.call_args_list}
 
 
-def test_it_logs_one_line_and_takes_skip_mass():
-    assert checks.on_ranks(log_lines_and_skip_masses) == [(1, {0.01})]
+def test_it_logs_one_line_and_takes_the_options():
+    assert checks.on_ranks(log_lines_and_options) == [(1, {(0.01, 0.02, 0)})]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from trl.trainer import distillation_trainer, utils  # noqa: E402
 from logitless import FallbackWarning, linear_logprobs  # noqa: E402
 from logitless.adapters.trl import _functions, enable  # noqa: E402
 from tests.adapters.trl.trainers import BACKEND, DEVICE, STOCK_DIVERGENCE, STOCK_LOG_PROBS, TRL  # noqa: E402
+from tests.support.limits import limits  # noqa: E402
 
 TOKENS, WIDTH, VOCAB = 20, 32, 150
 EVERY_OUTPUT = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -183,6 +184,27 @@ def test_skip_mass_reaches_the_op(monkeypatch):
     assert seen == [0.01, None]
 
 
+@pytest.mark.parametrize("softcap", [None, 9.0])
+def test_with_tolerance_every_pass_has_the_same_bits(softcap):
+    """DPO's policy asks for more outputs than its reference, and GRPO's training pass for gradients."""
+    tensors = head(vocab=1500)
+    targets = top_ids(*tensors, 2)[:, 1].clone()
+
+    def score(function, outputs):
+        return function.apply(*tensors, targets, 0.7, 64, softcap, 0.8, outputs, None, None)
+
+    with limits(least_screened=(1, 1)):
+        enable(backend="fused")
+        exact = score(utils._ChunkedLogProbFunction, ("log_probs",))[0]
+        enable(backend="fused", tolerance=0.1, memory_budget=0)
+        with torch.no_grad():
+            reference = score(utils._ChunkedLogProbFunction, ("log_probs",))[0]
+        policy = _functions.TokenOutputs(*score(utils._ChunkedLogProbFunction, EVERY_OUTPUT))
+    assert torch.equal(policy.log_probs, reference)
+    assert 0 < (reference - exact).abs().max() < 0.1
+    torch.testing.assert_close(policy.mean_logits, score(STOCK_LOG_PROBS, EVERY_OUTPUT)[3], rtol=1e-4, atol=2e-5)
+
+
 @pytest.mark.parametrize(
     "reason, dtype, scale, support",
     [
@@ -256,6 +278,8 @@ def test_logs_one_line_when_it_takes_effect(caplog):
     [
         (TypeError, {"temperature": 0.7}),
         (ValueError, {"skip_mass": 1.0}),
+        (ValueError, {"tolerance": -0.1}),
+        (ValueError, {"memory_budget": -1}),
         (ValueError, {"backend": "triton"}),
         (ValueError, {"logit_dtype": "bf16"}),
     ],

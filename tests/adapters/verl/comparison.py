@@ -15,6 +15,7 @@ from logitless._hosts.logits import DeferredLogits
 from logitless.ops.warn import warn_once
 from tests.adapters.verl.batches import expected_positions
 
+OPTIONS = {"skip_mass": 1e-6, "tolerance": 1e-6, "memory_budget": 0}
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # stock rounds its logits to the model's dtype
 
 

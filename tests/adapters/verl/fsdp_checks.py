@@ -21,8 +21,9 @@ import logitless.adapters.verl  # noqa: F401 (`without_adapter` takes its patche
 from logitless._hosts.replaced import replaced
 from tests.adapters.later import rewritten
 from tests.adapters.verl import batches
-from tests.adapters.verl.comparison import adapter_says, assert_on_policy, assert_same, op_gets, run_batch
+from tests.adapters.verl.comparison import OPTIONS, adapter_says, assert_on_policy, assert_same, op_gets, run_batch
 from tests.adapters.verl.fsdp_engine import add_images, build_engine
+from tests.support.limits import limits
 from tests.support.ranks import rank_device
 
 LOG_LINE = "logitless now computes the log-probs of verl's FSDP engine"
@@ -110,9 +111,9 @@ def compare_without_output_embeddings():
         compare("all", warning="get_output_embeddings() returns None", fused=False)
 
 
-def takes_skip_mass():
-    with op_gets(skip_mass=1e-6):
-        compare(fused_kernel_options={"skip_mass": 1e-6})
+def takes_options():
+    with op_gets(**OPTIONS):
+        compare(fused_kernel_options=OPTIONS)
     with pytest.raises(ValueError, match="skip_mass must be at least 0 and less than 1, got 1"):
         build_engine(fused_kernel_options={"skip_mass": 1})
 
@@ -198,6 +199,15 @@ def is_on_policy(loss="ppo", flags=(), prepare=None, **settings):
             return run_batch(engine, data, function, batches.VOCAB, dict).outputs["log_probs"]
 
     assert_on_policy(log_probs, batches.loss_function(loss, "fsdp"), **dict(flags))
+
+
+def distils_with_tolerance():
+    """The old log-probs go through the int8 screen, which a call with top_k does not."""
+    settings = {"loss": "distill", "fused_kernel_options": {"tolerance": 1e-6}}
+    compare(batch={"distillation_use_topk": True}, **settings)
+    settings |= {"model": "wide", "fused_kernel_options": {"tolerance": 0.5}}
+    with limits(least_screened=(1, 1)):
+        is_on_policy(flags={"distillation_use_topk": True}, **settings)
 
 
 def log_logits_in_training(engine):

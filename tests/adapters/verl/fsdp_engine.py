@@ -40,6 +40,7 @@ IMAGE_TOKEN = VOCAB - 1
 MODELS = {
     "qwen3": ("Qwen3ForCausalLM", TEXT | {"head_dim": 8}),
     "deep": ("Qwen3ForCausalLM", TEXT | {"head_dim": 8, "num_hidden_layers": 3}),  # verl offloads from three layers on
+    "wide": ("Qwen3ForCausalLM", TEXT | {"head_dim": 8, "vocab_size": 1500}),  # several tiles of the kernels
     "softcap": ("Gemma2ForCausalLM", TEXT | {"head_dim": 8, "final_logit_softcapping": 2.0}),
     "scale": ("GraniteForCausalLM", TEXT | {"logits_scaling": 3.0}),
     "bias": ("PhiForCausalLM", TEXT),

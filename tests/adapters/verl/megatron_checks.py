@@ -19,6 +19,7 @@ from tests.adapters.later import rewritten
 from tests.adapters.verl import megatron_engine as verl_engine
 from tests.adapters.verl.batches import VOCAB, loss_function, make_batch
 from tests.adapters.verl.comparison import (
+    OPTIONS,
     TOLERANCE,
     adapter_says,
     assert_on_policy,
@@ -124,9 +125,9 @@ def compare_low_rank_head():
     compare("all", head=LowRankHead, warning="LowRankHead", use_fused_kernels=True, batch={"temperature": 0.7})
 
 
-def takes_skip_mass():
-    with op_gets(skip_mass=1e-6):
-        compare(options={"skip_mass": 1e-6})
+def takes_options():
+    with op_gets(**OPTIONS):
+        compare(options=OPTIONS)
     with pytest.raises(ValueError, match="skip_mass must be at least 0 and less than 1, got 1"):
         build_engine(megatron_models.build_gpt(), model_config(fused_kernel_options={"skip_mass": 1}))
 

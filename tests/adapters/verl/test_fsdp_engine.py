@@ -254,8 +254,13 @@ def test_a_model_that_names_no_output_layer_gets_logits(check):
     check("compare_without_output_embeddings")
 
 
-def test_skip_mass_reaches_the_op(check):
-    check("takes_skip_mass")
+@from_0_8
+def test_with_tolerance_top_k_distillation_stays_on_policy(check):
+    check("distils_with_tolerance", interpret=True)
+
+
+def test_the_options_reach_the_op(check):
+    check("takes_options")
 
 
 @from_0_8

@@ -144,8 +144,8 @@ def test_own_logits_processor_is_kept(before_the_adapter):
     check("compare_own_processor", before_the_adapter=before_the_adapter)
 
 
-def test_skip_mass_reaches_the_op():
-    check("takes_skip_mass")
+def test_the_options_reach_the_op():
+    check("takes_options")
 
 
 def test_a_later_verl_keeps_the_skipping():

@@ -34,7 +34,7 @@ from logitless.adapters._passes import Passes, real
 from logitless.megatron import DeferredLogits, defer_logits
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_on_device
-from logitless.ops.warn import warn_fallback
+from logitless.ops.warn import warn_fallback, warn_once
 
 from ._seams import NEMO_RL
 
@@ -65,6 +65,10 @@ def activate(config: dict[str, Any]) -> None:
     NEMO_RL.require(loss_utils, "_pack_input_ids", "cp_rank", "cp_size", "roll_shift")
     for name in _INNERMOST:
         NEMO_RL.require(model_utils, name)
+    if options.get("tolerance") and ((config.get("generation") or {}).get("top_k") or 0) > 1:
+        # The policy's passes would be exact, and only the reference's, which has no top_k, would not.
+        warn_once("logitless ignores tolerance in a job that samples with top_k, which needs exact logits")
+        del options["tolerance"]
     stock = train.forward_with_post_processing_fn
     if getattr(stock, "func", None) is _forward_step:  # from an earlier call
         stock = stock.__wrapped__

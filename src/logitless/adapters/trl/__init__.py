@@ -16,8 +16,8 @@ _TRL = Host("TRL", module="trl", advice="Use a version that docs/trl.md names, o
 def enable(**options: Any) -> None:
     """From now on, TRL's trainers in this process compute their log-probs and divergences with logitless.
 
-    The options are `linear_logprobs`'s `skip_mass`, `backend` and `logit_dtype`. A second call replaces those of the
-    first. Trainers that exist already are reached too.
+    The options are `linear_logprobs`'s `skip_mass`, `tolerance`, `memory_budget`, `backend` and `logit_dtype`. A second
+    call replaces those of the first. Trainers that exist already are reached too.
     """
     options = job_options(options, others=("backend", "logit_dtype"))
 

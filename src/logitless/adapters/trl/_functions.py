@@ -127,14 +127,22 @@ class LogProbFunction(_Function):
             if score_ids is not None and support_ids is not None:
                 ids = torch.cat([score_ids, targets[:, None]], 1)
             first_ids, *more_ids = (None,) if ids is None else ids.split(MAX_IDS, 1)
+            # mean_logit turns tolerance off, and DPO's and KTO's reference does not ask for it. So it is found apart.
+            mean_apart = "mean_logits" in outputs and bool(self.options.get("tolerance"))
             out = score(
                 entropy="entropy" in outputs,
                 sum_p_squared="log_sum_sq_probs" in outputs,
-                mean_logit="mean_logits" in outputs,
+                mean_logit="mean_logits" in outputs and not mean_apart,
                 top_k=1 if "is_top1" in outputs else None,  # as in TRL, a tie goes to the lower id
                 support_ids=support_ids,
                 score_ids=first_ids,
             )
+            with torch.no_grad():
+                mean_logits = None if out.mean_logit is None else out.mean_logit.detach()
+                if mean_apart and final_logit_softcapping is None:
+                    mean_logits = _mean_product(hidden, weight, bias, vocab_size) * (logit_scale / temperature)
+                elif mean_apart:
+                    mean_logits = score(entropy=False, mean_logit=True).mean_logit
             parts: list[Any] = [out.scores, *(score(entropy=False, score_ids=part).scores for part in more_ids)]
         scores = torch.cat(parts, 1) if more_ids else out.scores
         if scores is not None and score_ids is not None and support_ids is not None:
@@ -144,7 +152,7 @@ class LogProbFunction(_Function):
             log_probs=out.log_probs,
             entropy=out.entropy,
             log_sum_sq_probs=None if out.sum_p_squared is None else out.sum_p_squared.log(),
-            mean_logits=None if out.mean_logit is None else out.mean_logit.detach(),
+            mean_logits=mean_logits,
             is_top1=None if out.top_ids is None else out.top_ids[:, 0] == targets,
             score_log_probs=scores,
         )
@@ -219,6 +227,12 @@ def _head_obstacle(hidden: Tensor, weight: Tensor, logit_scale: float) -> str | 
     if logit_scale <= 0:
         return f"the model scales its logits by {logit_scale}, which is not positive"
     return None
+
+
+def _mean_product(hidden: Tensor, weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> Tensor:
+    """The mean of hidden @ weight.T + bias over the vocabulary, which is the product with the mean row."""
+    mean = (hidden * weight[:vocab_size].mean(0, dtype=torch.float32)).sum(-1)
+    return mean if bias is None else mean + bias[:vocab_size].float().mean()
 
 
 def _kept_for_backward(parameter: Any) -> Any:

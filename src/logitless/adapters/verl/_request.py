@@ -1,5 +1,6 @@
 """What verl wants from one micro-batch's logits, and how the op gives it. Both engines use this."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -92,15 +93,14 @@ class Request:
     ) -> dict[str, Tensor]:
         """verl's outputs. Tensors are [b, s] or [b, s, K], like this rank's tokens."""
         outputs = self.outputs()
-        out = logits.logprobs(
-            label,
-            temperature=temperature,
-            mask=scored,
-            entropy="entropy" in outputs,
-            sum_p_squared="sum_pi_squared" in outputs,
-            score_ids=teacher_ids,
-            top_k=None if teacher_ids is None else teacher_ids.shape[-1],
-            **self.options.of_op,
+        score = functools.partial(logits.logprobs, label, temperature=temperature, mask=scored, **self.options.of_op)
+        top_k = None if teacher_ids is None else teacher_ids.shape[-1]
+        top_ids = None
+        if top_k and self.options.of_op.get("tolerance"):
+            with torch.no_grad():  # a call of its own, since top_k turns off the tolerance that the old log-probs had
+                top_k, top_ids = None, score(entropy=False, top_k=top_k).top_ids
+        out = score(
+            entropy="entropy" in outputs, sum_p_squared="sum_pi_squared" in outputs, score_ids=teacher_ids, top_k=top_k
         )
         results: dict[str, Any] = {
             "log_probs": out.log_probs,
@@ -108,10 +108,11 @@ class Request:
             "sum_pi_squared": out.sum_p_squared,
         }
         if teacher_ids is not None and teacher_logprobs is not None:
-            assert out.scores is not None and out.top_ids is not None
+            top_ids = out.top_ids if top_ids is None else top_ids
+            assert out.scores is not None and top_ids is not None
             log_q = teacher_logprobs.float().where(scored[..., None], 0)  # an unread position may hold anything
-            top_k = _distillation.forward_kl_topk(
-                self.loss_function, self.split.engine, out.scores, out.top_ids, teacher_ids, log_q
+            distilled = _distillation.forward_kl_topk(
+                self.loss_function, self.split.engine, out.scores, top_ids, teacher_ids, log_q
             )
-            results |= {name: value * scored for name, value in top_k.items()}
+            results |= {name: value * scored for name, value in distilled.items()}
         return {name: results[name] for name in outputs}
