@@ -187,22 +187,22 @@ def test_skip_mass_reaches_the_op(monkeypatch):
 @pytest.mark.parametrize("softcap", [None, 9.0])
 def test_with_tolerance_every_pass_has_the_same_bits(softcap):
     """DPO's policy asks for more outputs than its reference, and GRPO's training pass for gradients."""
-    tensors = head(vocab=1500)
+    tensors = head(vocab=1500, dtype=torch.bfloat16)
     targets = top_ids(*tensors, 2)[:, 1].clone()
 
-    def score(function, outputs):
-        return function.apply(*tensors, targets, 0.7, 64, softcap, 0.8, outputs, None, None)
+    def score(outputs):
+        return utils._ChunkedLogProbFunction.apply(*tensors, targets, 0.7, 64, softcap, 0.8, outputs, None, None)
 
     with limits(least_screened=(1, 1)):
         enable(backend="fused")
-        exact = score(utils._ChunkedLogProbFunction, ("log_probs",))[0]
+        exact = _functions.TokenOutputs(*score(EVERY_OUTPUT))
         enable(backend="fused", tolerance=0.1, memory_budget=0)
         with torch.no_grad():
-            reference = score(utils._ChunkedLogProbFunction, ("log_probs",))[0]
-        policy = _functions.TokenOutputs(*score(utils._ChunkedLogProbFunction, EVERY_OUTPUT))
+            reference = score(("log_probs",))[0]
+        policy = _functions.TokenOutputs(*score(EVERY_OUTPUT))
     assert torch.equal(policy.log_probs, reference)
-    assert 0 < (reference - exact).abs().max() < 0.1
-    torch.testing.assert_close(policy.mean_logits, score(STOCK_LOG_PROBS, EVERY_OUTPUT)[3], rtol=1e-4, atol=2e-5)
+    assert 0 < (reference - exact.log_probs).abs().max() < 0.1
+    torch.testing.assert_close(policy.mean_logits, exact.mean_logits, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize(

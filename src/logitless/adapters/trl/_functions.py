@@ -203,7 +203,7 @@ class DivergenceFunction(_Function):
                 out = linear_logprobs(
                     student_hidden,
                     _kept_for_backward(student_weight),
-                    student_hidden.new_zeros(len(student_hidden), dtype=torch.int64),  # any label: none is read
+                    None,
                     bias=_kept_for_backward(student_bias),
                     temperature=temperature,
                     logit_scale=student_logit_scale,
