@@ -19,7 +19,7 @@ def enable(**options: Any) -> None:
     The options are `linear_logprobs`'s `skip_mass`, `tolerance`, `memory_budget`, `backend` and `logit_dtype`. A second
     call replaces those of the first. Trainers that exist already are reached too.
     """
-    options = job_options(options, others=("backend", "logit_dtype"))
+    options = job_options(options)
 
     from trl.trainer import utils
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from logitless._hosts.logits import DeferredLogits
-from logitless.adapters._options import JOB_OPTIONS, job_options
+from logitless._hosts.options import SETTINGS
+from logitless.adapters._options import job_options
 from logitless.adapters._passes import Passes
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_flag
@@ -30,7 +31,7 @@ class Options(NamedTuple):
         given = engine.model_config.fused_kernel_options or {}
         if (score_prompts := given.get("score_prompts")) is not None:
             check_flag("score_prompts", score_prompts)
-        return Options(job_options({name: given[name] for name in JOB_OPTIONS if name in given}), score_prompts)
+        return Options(job_options({name: given[name] for name in SETTINGS if name in given}), score_prompts)
 
 
 class Request:
