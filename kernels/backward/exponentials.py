@@ -63,7 +63,7 @@ def _exponential_factors(
         misfits += tl.sum((live & ~fits).to(tl.int32), 0)
     for start in range(0, n, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        used = (token < n) & (misfits == 0)
+        used = token < tl.where(misfits == 0, n, 0)
         factor = tl.where(used, tl.load(coefficients.a + token, mask=used) / _greatest(coefficients, token, used), 1)
         # Multiplying the hidden states by the factor adds a rounding to dW. So its largest term, the pin, is spared
         # one: the factor takes up the error of rounding it.

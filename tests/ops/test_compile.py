@@ -213,10 +213,18 @@ def test_compiled_autograd_over_an_eager_forward(function):
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [linear_logprobs, one_pass])
 @pytest.mark.parametrize(
-    "options", [lambda n: {"mask": rand(n) >= 0}, every_option, sparse_with_teacher, kl_with_bf16_teacher]
+    "options",
+    [
+        lambda n: {"mask": rand(n) >= 0},
+        lambda n: {"mask": rand(n) >= 0, "tolerance": 0.01},
+        every_option,
+        sparse_with_teacher,
+        kl_with_bf16_teacher,
+    ],
 )
 def test_cuda_graph_replays_with_another_mask(function, options):
-    args, options = make((300,), dtype=torch.bfloat16), options(300)
+    options = options(300)
+    args = make((300,), *((512, 8192) if "tolerance" in options else ()), dtype=torch.bfloat16)
     upstream = rand(300)
 
     def step():

@@ -148,6 +148,29 @@ def test_import_needs_only_torch_and_works_without_triton():
     assert "backend='fused' cannot run: Triton does not import" in result.stderr
 
 
+def test_the_op_survives_the_loss_of_private_names():
+    result = python(
+        "import torch\n"
+        "del torch._C._dynamo.eval_frame._FrameExecStrategy, torch._C._TorchDispatchModeKey\n"
+        "del torch._C._autograd._get_current_graph_task_keep_graph, torch._C._functorch.is_legacy_batchedtensor\n"
+        "import logitless\n"
+        "hidden, weight = torch.zeros(1, 2, requires_grad=True), torch.eye(2)\n"
+        "logitless.linear_logprobs(hidden, weight, torch.tensor([1])).log_probs.sum().backward()\n"
+        "print(hidden.grad.tolist())"
+    )
+    assert result.stdout == "[[-0.5, 0.5]]\n", result.stderr
+
+
+def test_without_gluon_hopper_gets_the_portable_kernel():
+    result = python(
+        "import sys; sys.modules['triton.experimental.gluon'] = None\n"
+        "from logitless.kernels.cards import card_for\n"
+        "import logitless.ops.fused.passes\n"
+        "print(card_for(90, 132).tiles.warp_specialized)"
+    )
+    assert result.stdout == "False\n", result.stderr
+
+
 def test_auto_is_fused_wherever_it_can_run():
     assert plan.use_fused("auto", make()[0].device)
 
@@ -182,6 +205,13 @@ def test_transforms_that_hide_the_tensors_are_named(backend):
         torch.jit.trace(total, hidden)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode, pytest.raises(TypeError, match="fake tensor"):
         total(mode.from_tensor(hidden))
+
+
+def test_batched_gradients_are_named(backend):
+    hidden, weight, labels = make((3,))
+    out = linear_logprobs(hidden.requires_grad_(), weight, labels, backend=backend)
+    with pytest.raises(RuntimeError, match="cannot take is_grads_batched=True"):
+        torch.autograd.grad(out.log_probs, hidden, torch.eye(3, device=DEVICE), is_grads_batched=True)
 
 
 @pytest.mark.parametrize("loss_fn", [lambda out: -out.top_log_probs[:, 0], lambda out: out.log_probs.detach()])

@@ -1,5 +1,6 @@
 """Real sizes, long runs and memory: what only a GPU can show."""
 
+import contextlib
 import time
 from functools import partial
 
@@ -9,10 +10,11 @@ import torch
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from logitless.bench._measure.streams import holding_sms
 from logitless.kernels.cards import card_for
-from logitless.ops.logprobs import share_of_work
+from logitless.ops.logprobs import share_of_work, share_redone
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
 from tests.support.limits import limits, on_card
 from tests.support.oracle import oracle
+from tests.support.screening import assert_within_tolerance
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -84,7 +86,44 @@ def test_the_portable_kernel_with_the_tiles_of_other_cards(function, arch, small
     assert_grads(grads, want_grads, 4e-3 if function is one_pass else 3e-3)
 
 
-@pytest.mark.parametrize("options", [lambda n, v: {}, every_option], ids=["plain", "every option"])
+@pytest.mark.parametrize("arch", [None, 80], ids=["this card", "portable"])
+@pytest.mark.parametrize(("n", "h", "v"), [(4500, 1024, 151936), (1100, 2880, 50257)])
+def test_tolerance_at_real_shapes(arch, n, h, v):
+    args, options = make(n, h, v), {"temperature": rand(n) + 0.7, "mask": rand(n, seed=2) > 0.1}
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    with on_card(card_for(arch, sms)) if arch else contextlib.nullcontext():
+        assert_within_tolerance(*args, 0.01, **options)
+        assert 0 < share_redone(*args, tolerance=0.01, **options) < 0.5
+        got, want = (run(linear_logprobs, *args, total_loss, tolerance=x, **options)[1] for x in (0.01, 0))
+    assert_grads(got, [x.double() for x in want], 1e-2)
+
+
+@pytest.mark.parametrize("loss", [lambda out: out.log_probs.sum(), total_loss], ids=["early dH", "with entropy"])
+def test_a_frozen_head_at_a_real_shape(loss):
+    hidden, weight, labels = make(2500, 1024, 151936)
+    mask = rand(2500) > 0.1
+    (got,) = torch.autograd.grad(loss(linear_logprobs(hidden.requires_grad_(), weight, labels, mask=mask)), hidden)
+    assert_grads([got], run(oracle, hidden, weight, labels, loss, mask=mask)[1], 3e-3)
+
+
+@both_functions
+def test_fp32_at_a_real_shape(function):
+    torch.manual_seed(0)
+    args = torch.randn(1300, 2048, device="cuda"), torch.randn(100352, 2048, device="cuda") * 3 / 2048**0.5
+    labels = torch.randint(100352, (1300,), device="cuda")
+    (out, grads), (want, want_grads) = (run(f, *args, labels, total_loss) for f in (function, oracle))
+    assert_values(out, want, 1e-4)
+    assert_grads(grads, want_grads, 1e-4)
+
+
+option_sets = pytest.mark.parametrize(
+    "options",
+    [lambda n, v: {}, every_option, lambda n, v: {"tolerance": 0.01}],
+    ids=["plain", "every option", "tolerance"],
+)
+
+
+@option_sets
 def test_a_token_has_the_same_bits_in_any_batch(options):
     hidden, weight, labels = make(9000, 512, 151936)
     options = options(9000, 151936)
@@ -97,7 +136,7 @@ def test_a_token_has_the_same_bits_in_any_batch(options):
 
 
 @both_functions
-@pytest.mark.parametrize("options", [lambda n, v: {}, every_option], ids=["plain", "every option"])
+@option_sets
 def test_a_hundred_repeats_give_the_same_bits_without_a_host_sync(function, options):
     args, options = make(4500, 512, 151936), options(4500, 151936)
     first = run(function, *args, total_loss, **options)
@@ -188,6 +227,19 @@ def test_memory_is_bounded(n):
     assert extra_memory(lambda: run(linear_logprobs, *args, total_loss, backend="unfused")) <= 320 * MIB + 6 * n * h
 
 
+@pytest.mark.parametrize(("n", "h"), [(4096, 1024), (40960, 1024), (16384, 4096)])
+def test_memory_is_bounded_with_tolerance_and_with_a_frozen_head(n, h):
+    hidden, weight, labels = make(n, h, 151936)
+    screened, more = partial(linear_logprobs, tolerance=0.01), 384 * MIB + n * h
+    assert extra_memory(lambda: screened(hidden, weight, labels)) <= 64 * MIB + 2 * n * h + more
+    assert extra_memory(lambda: run(screened, hidden, weight, labels, total_loss)) <= 320 * MIB + 6 * n * h + more
+
+    def frozen_step():
+        return torch.autograd.grad(linear_logprobs(hidden.requires_grad_(), weight, labels).log_probs.sum(), hidden)
+
+    assert extra_memory(frozen_step) <= 320 * MIB + 6 * n * h
+
+
 def test_the_fallbacks_forward_is_bounded_at_a_large_hidden_size():
     n, h = 1024, 7168
     args = make(n, h, 16160)
@@ -239,14 +291,14 @@ def test_a_teacher_at_real_shapes(passes, divergence):
     assert_grads(grads, want_grads, 4e-3)
 
 
-@pytest.mark.parametrize("option", ["skip_mass", "teacher"])
+@pytest.mark.parametrize("option", ["skip_mass", "teacher", "tolerance"])
 def test_no_compilation_as_the_tokens_vary(option, monkeypatch):
     import triton
 
-    hidden, weight, labels, bias = peaked(1100, 256, 4096)
+    hidden, weight, labels, bias = peaked(1100, 512, 4096)
 
     def step(n):
-        options = {"skip_mass": 0.01} if option == "skip_mass" else {"teacher": Teacher(-hidden[:n], weight)}
+        options = {"teacher": Teacher(-hidden[:n], weight)} if option == "teacher" else {option: 0.01}
         run(linear_logprobs, hidden[:n], weight, labels[:n], bias=bias, **options)
 
     step(200)

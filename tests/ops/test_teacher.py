@@ -204,6 +204,14 @@ def test_no_head_has_all_its_logits(backend, function, small_budgets):
     assert largest.size <= 256 * 512 // 2
 
 
+def test_with_a_support_the_labels_score_matches_the_teachers_log_prob(backend):
+    hidden, weight, labels = make()
+    options = {"support_ids": rand_ids((37,), 5, 300), "score_ids": labels[..., None], "backend": backend}
+    out = linear_logprobs(hidden, weight, labels, teacher=Teacher(hidden, weight), **options)
+    torch.testing.assert_close(out.scores[..., 0], out.teacher_log_probs, atol=1e-5, rtol=0)
+    assert (out.log_probs > out.teacher_log_probs).all()
+
+
 def changed(**changes):
     return lambda: {"teacher": dataclasses.replace(make_teacher(), **{name: x() for name, x in changes.items()})}
 
@@ -217,6 +225,7 @@ MISTAKES = [
     (changed(weight=lambda: torch.nn.Parameter(rand(300, 32))), ValueError, "teacher.weight requires grad"),
     (changed(weight=lambda: None), TypeError, "teacher.weight must be a torch.Tensor"),
     (changed(weight=lambda: rand(320, 32)), ValueError, "320 rows.*has 300.*pass vocab_size, at most 300"),
+    (lambda: {"teacher": make_teacher(v=100)}, ValueError, r"a reduced vocabulary.*weight\[its_ids\]"),
     (lambda: {"teacher": make_teacher(v=280), "vocab_size": 290}, ValueError, "vocab_size must be from 1 to 280"),
     (changed(bias=lambda: rand(299)), ValueError, r"teacher.bias has shape \(299,\)"),
     (changed(logit_scale=lambda: 0), ValueError, "teacher.logit_scale must be finite and greater than 0"),

@@ -66,7 +66,7 @@ def test_matmuls_of_a_step(matmuls, backend, step, budget, full):
 @pytest.mark.parametrize("step", [two_passes, one_pass])
 def test_a_budget_of_all_the_logits_gives_three_matmuls(matmuls, step, small_budgets):
     assert matmuls(step, v=1024, memory_budget=2 * N * 1024) == 3
-    assert matmuls(step, v=1024, memory_budget=N * 1024 + 4096) == 3.5
+    assert matmuls(step, v=1024, memory_budget=2 * N * 256 + 4096) == 3.75
 
 
 @only_fused
