@@ -61,7 +61,9 @@ def test_only_scored_tokens_are_loaded(tmp_path):
         (lambda x: x | {"labels": None}, "'labels' is missing or None"),
     ],
 )
-def test_a_wrong_batch_is_refused_with_the_reason(tmp_path, capsys, change, words):
+def test_a_wrong_batch_is_refused_with_the_reason(tmp_path, capsys, monkeypatch, change, words):
+    # As in the command's own process. Megatron, which other tests import, declares parts of NumPy safe.
+    monkeypatch.setattr(torch._weights_only_unpickler, "_marked_safe_globals_set", set())
     path = saved(tmp_path, change(peaked()))
     with pytest.raises(SystemExit, match="2"):
         main(["--activations", str(path)])

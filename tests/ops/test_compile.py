@@ -60,6 +60,7 @@ def kl_with_bf16_teacher(n):
     return {"teacher": make_teacher((n,), dtype=torch.bfloat16), "mask": rand(n) > 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [lambda n: {"temperature": 0.7}, every_option, sparse_with_teacher])
 def test_one_graph_serves_every_token_count(backend, options):
     counter = CompileCounterWithBackend("inductor" if torch.cuda.is_available() else "aot_eager")
@@ -92,6 +93,7 @@ def test_inductor_with_autocast_and_a_frozen_weight():
     assert_grads(*grads, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [lambda n: {}, every_option, sparse_with_teacher])
 def test_opcheck(backend, options):
     hidden, weight, labels = make((3,))

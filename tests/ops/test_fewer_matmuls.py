@@ -116,6 +116,7 @@ def in_one_pass(*args, **options):
     return linear_token_loss(*args, lambda out: out.log_probs + out.entropy, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", GRAD_TOLERANCE, ids=str)
 @pytest.mark.parametrize("function", [linear_logprobs, in_one_pass])
 def test_low_rank(backend, dtype, function, small_budgets):

@@ -26,6 +26,7 @@ from tests.support.sharded import check_sharded, on_ranks
 each_divergence = pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.3])
 
 
+@pytest.mark.slow
 @each_divergence
 @pytest.mark.parametrize("passes", [1, 2])
 @on_ranks(2)

@@ -59,6 +59,7 @@ def test_the_fallback_skips_nothing():
     assert share_of_work(*from_logit_rows(logits), labels, skip_mass=0.01, backend="unfused") == 1
 
 
+@pytest.mark.slow
 @settings(
     max_examples=int(os.environ.get("LOGITLESS_EXAMPLES", 12)),
     deadline=None,
@@ -104,6 +105,7 @@ def test_labels_and_picked_ids_in_cold_bands_are_exact(backend, slab_size):
     assert skipped.any() and not (skipped.gather(1, ids.clamp(min=0)) & (ids >= 0)).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.5])
 def test_both_heads_masses_count(backend, slab_size, divergence):
     (logits, labels), (teacher_logits, _) = peaked_logits(N, V), peaked_logits(N, V, seed=1)
@@ -158,6 +160,7 @@ def kept_bands(monkeypatch):
     return recorded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", GRAD_TOLERANCE)
 def test_gradients_with_every_option(backend, dtype, slab_size, kept_bands):
     """They are the oracle's, less the bands that were dropped."""

@@ -90,7 +90,7 @@ def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
 
 
 @each_divergence
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 @pytest.mark.parametrize("live", ["all", "some", "only in the last chunk", "pins alone"])
 def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets):
     """Their slab is smaller than an fp32 dW, so backward gets no such sum."""
@@ -200,8 +200,8 @@ def test_no_head_has_all_its_logits(backend, function, small_budgets):
             return out
 
     with Largest() as largest:
-        run(function, *make((256,), 16, 512), teacher=make_teacher((256,), 16, 512), backend=backend)
-    assert largest.size <= 256 * 512 // 2
+        run(function, *make((512,), 16, 1024), teacher=make_teacher((512,), 16, 1024), backend=backend)
+    assert largest.size <= 512 * 1024 // 2
 
 
 def test_with_a_support_the_labels_score_matches_the_teachers_log_prob(backend):
