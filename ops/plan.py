@@ -5,10 +5,18 @@ The passes in `fused` and `reference` only follow it. To see a call's plan, set 
 Read `_plan` first. It takes the decisions in order, each from a function below it. `forward_kernels` and
 `backward_kernels`, at the end, then list what a plan launches.
 
-N is the number of tokens, H the hidden size and V this rank's vocabulary rows. A *slot* is a row for one token that
-needs work, and a *slab* is the gradient of the logits for a run of vocabulary rows. A step has up to four large
-matmuls: the logits in forward, the logits again in backward, dH = slab @ W, and dW = slab.T @ hidden. Most decisions
-are about avoiding the second, by keeping logits from the first within a bound on memory.
+N is the number of tokens, H the hidden size and V this rank's vocabulary rows. A step has up to four large matmuls: the
+logits in forward, the logits again in backward, dH = slab @ W, and dW = slab.T @ hidden. Most decisions are about
+avoiding the second, by keeping logits from the first within a bound on memory.
+
+    slot     a row for one token that needs work
+    slab     the gradient of the logits for a run of vocabulary rows
+    picked   the logits at `score_ids` and `support_ids`, which come from those rows of W alone
+    pins     the entries of that gradient at the label and the picked ids, which are computed apart
+    band     a run of vocabulary rows that a token keeps or skips as a whole, under `skip_mass`
+
+`Options` mostly repeats the public arguments. Its `beta` is None unless there is a teacher. `dense` is False only for
+`support_ids` with no other field, which needs no pass over the vocabulary. `reduces` says that ranks sum their dH.
 """
 
 import functools
@@ -50,6 +58,7 @@ class Limits(NamedTuple):
     top_k: int = 160 * MIB  # the fp32 logits that top_k > 1 searches
     encoded_weight: int = 304 * MIB  # vocabulary rows in int8, or split into bf16 parts
     encoded_scratch: int = 432 * MIB  # those rows and forward's scratch together
+    one_pass_weight: int = 1200 * MIB  # all the rows split into bf16 parts, as the one-pass loss needs them in fp32
     least_chunk: int = 512  # with fewer tokens, reading the weight takes longer than multiplying with it
     least_kept_share: float = 1 / 8  # of the vocabulary; keeping less saves under 3% of a step
     least_screened: tuple[int, int] = (512, 4096)  # H and V; below these the epilogue and the launches set the pace
@@ -78,6 +87,9 @@ class Problem(NamedTuple):
     device: torch.device
     card: Card | None  # None for the fallback
     limits: Limits
+
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return self.dtypes[Inputs._fields.index(name)]
 
 
 class Schedule(Enum):
@@ -135,25 +147,27 @@ class Plan:
 
     def gradient_source(self, upstream: Upstream) -> Literal["pins", "early dH", "slabs"]:
         """The one decision that waits for backward, where it shows which outputs the loss has used."""
-        if not is_dense(upstream):
+        if only_pins(upstream):
             return "pins"
         more = upstream.entropy, upstream.mean_logit, upstream.picked
         return "early dH" if self.schedule is Schedule.EARLY_DH and all(x is None for x in more) else "slabs"
 
     def __str__(self) -> str:
-        problem, of_log_probs = self.problem, Upstream(log_probs=torch.empty(0))
+        problem, options = self.problem, self.options
         kept = f"{self.kept_rows} rows, {self.keep.value}" if self.keep else "nothing"
         lines = [
-            f"{problem.slots} slots × H {problem.h} × V {self.options.real_rows}, in {self.options.dtype}",
+            f"{problem.slots} slots × H {problem.h} × V {options.real_rows}, in {options.dtype}",
             f"schedule: {self.schedule.value}",
             f"scan: {self.scan.value}",
-            f"sizes: {len(self.chunks)} chunks, {self.matmul_slots} slots a matmul, {len(self.parts)} parts of V",
-            f"kept: {kept}",
-            f"forward: {', '.join(forward_kernels(self))}",
         ]
+        if self.scan is not Scan.NONE:
+            lines += [f"sizes: {len(self.chunks)} chunks, {self.matmul_slots} slots a matmul, V in {len(self.parts)}"]
+        lines += [f"kept: {kept}", f"forward: {', '.join(forward_kernels(self))}"]
         if any(problem.needs):
-            lines.append(f"slabs: {len(self.slabs)}{', sparse' * bool(self.bands)}{', joined' * self.joined}")
-            lines.append(f"backward, for a loss of the log-probs: {', '.join(backward_kernels(self, of_log_probs))}")
+            upstream = Upstream(log_probs=torch.empty(0)) if options.dense else Upstream(picked=torch.empty(0))
+            if self.gradient_source(upstream) == "slabs":
+                lines += [f"slabs: {len(self.slabs)}{', sparse' * bool(self.bands)}{', joined' * self.joined}"]
+            lines += [f"backward, for a loss of the log-probs: {', '.join(backward_kernels(self, upstream))}"]
         return "\n  ".join(lines)
 
 
@@ -169,9 +183,9 @@ class ReferencePlan:
     allowance: int
 
 
-def is_dense(upstream: Upstream) -> bool:
-    """Whether the logit gradient has entries besides those at the picked ids."""
-    return any(x is not None for x in upstream[:-1])
+def only_pins(upstream: Upstream) -> bool:
+    """Whether the logit gradient is 0 except at the picked ids."""
+    return all(x is None for x in upstream._replace(picked=None))
 
 
 @constant_when_traced
@@ -219,10 +233,9 @@ def _plan(problem: Problem, card: Card) -> Plan:
     schedule, chunks, kept_rows, kept_bytes = Schedule.TWO_PASSES, [slice(0, slots)], 0, 0
 
     # 1. Can the second matmul be avoided? The first of these ways that applies is taken.
+    # If none does, step 3 may still avoid a part of it.
     may_keep = any(needs) and _may_keep(problem)
-    # A compiled graph has no place for a buffer that backward overwrites. The other two would keep too few logits.
-    may_hold = may_keep and problem.caller == "eager" and options.beta is None and options.dtype != torch.float32
-    may_hold = may_hold and options.top_k <= 1 and rows > 0
+    may_hold = may_keep and _may_hold_until_backward(problem)
     if may_keep and problem.caller == "token loss" and (found := _one_pass_chunks(problem)):
         schedule, chunks, kept_rows = Schedule.ONE_PASS, found, rows
     elif may_hold and _all_logits_fit(problem, allowance):
@@ -243,8 +256,9 @@ def _plan(problem: Problem, card: Card) -> Plan:
     if may_hold and not kept_rows and scan is Scan.EXACT and worth_keeping:
         kept_rows, kept_bytes = width, 2 * slots * width
     # From the end, so that the last slab is a full one: its dW has to hide the reduction of dH over the ranks.
-    slabs = runs(rows, width)
-    slabs = slabs[:1] + slabs[:0:-1] if kept_rows == width else slabs[::-1]
+    slabs = runs(rows, width)[::-1]
+    if kept_rows == width:  # the kept slab goes first, and then lends its memory to the others
+        slabs = slabs[-1:] + slabs[:-1]
     joined = schedule is Schedule.ONE_PASS and len(chunks) > 1 and _joins_chunks(problem)
 
     # dH is summed in fp32 if it has several terms. It is also if its tiles are too few to fill the card, so that
@@ -261,7 +275,7 @@ def _plan(problem: Problem, card: Card) -> Plan:
         card=card,
         schedule=schedule,
         scan=scan,
-        scales_late=options.softcap is None and not problem.rank and Inputs._make(problem.dtypes).bias is None,
+        scales_late=options.softcap is None and not problem.rank and problem.dtype_of("bias") is None,
         keep=keep,
         kept_rows=kept_rows,
         kept_bytes=kept_bytes,
@@ -299,6 +313,14 @@ def _may_keep(problem: Problem) -> bool:
     return options.dense and not (options.mean_logit and options.softcap is not None and options.beta is None)
 
 
+def _may_hold_until_backward(problem: Problem) -> bool:
+    """A compiled graph has no place for a buffer that backward overwrites. With a teacher or in fp32, too few logits
+    would fit. And top_k above 1 already stores them in another form."""
+    options = problem.options
+    is_one_16_bit_head = options.beta is None and options.dtype != torch.float32
+    return problem.caller == "eager" and is_one_16_bit_head and options.top_k <= 1 and options.real_rows > 0
+
+
 def _all_logits_fit(problem: Problem, budget: int, bytes_per_logit: int = 2) -> bool:
     """A user's `memory_budget` is not charged for the slots that pad the last tile."""
     tokens = problem.slots if problem.options.memory_budget is None else problem.slots - SLOT_MULTIPLE + 1
@@ -322,8 +344,11 @@ def _chunks_within(problem: Problem, budget: int, bytes_per_logit: int) -> list[
 
 
 def _one_pass_chunks(problem: Problem) -> list[slice] | None:
-    """None if a `memory_budget` is too small for them. The call then takes two passes, as `linear_logprobs` does."""
+    """None if they would take too much memory. The call then takes two passes, as `linear_logprobs` does."""
     options, budget = problem.options, problem.options.memory_budget
+    split_weight = _rows_of_any_rank(problem) * _encoded_bytes(problem, Scan.EXACT)
+    if split_weight > (problem.limits.one_pass_weight if budget is None else budget):
+        return None
     size = 4 if _scan(problem, keeps=True) is Scan.STORED_PAIR else options.dtype.itemsize
     # An fp32 slab is split into two bf16 parts, which take as much again.
     bytes_per_logit = size * (1 if options.beta is None else 2) + 4 * (options.dtype == torch.float32)
@@ -370,13 +395,13 @@ def _scan(problem: Problem, keeps: bool) -> Scan:
 
 
 def _form_to_keep(problem: Problem, schedule: Schedule) -> Keep:
-    options, given = problem.options, Inputs._make(problem.dtypes)
+    options = problem.options
     if options.beta is not None:
         return Keep.BOTH_HEADS
     # Exponentials need bf16's range, and are the slab only if the gradient is proportional to p. That is known in
     # forward for the early dH, and for a one-pass loss that is given no other field.
-    fits = options.dtype == torch.bfloat16 and options.softcap is None and given.bias is None
-    only_log_probs = not (options.entropy or options.mean_logit or given.ids is not None)
+    fits = options.dtype == torch.bfloat16 and options.softcap is None and problem.dtype_of("bias") is None
+    only_log_probs = not (options.entropy or options.mean_logit or problem.dtype_of("ids") is not None)
     proportional = schedule is Schedule.EARLY_DH or (schedule is Schedule.ONE_PASS and only_log_probs)
     return Keep.EXPONENTIALS if fits and proportional else Keep.EXPONENTS
 
@@ -488,7 +513,7 @@ def _reference_plan(problem: Problem) -> ReferencePlan:
     if options.beta is not None:  # a divergence's arithmetic takes many temporary blocks
         logits //= 4
     tokens = min(most_tokens, problem.slots)
-    has_weight = Inputs._make(problem.dtypes).weight is not None
+    has_weight = problem.dtype_of("weight") is not None
     tensor_cores = has_weight and device.type == "cuda" and not torch.version.hip
     if tensor_cores and torch.bfloat16 in (options.dtype, options.teacher_dtype):
         tensor_cores = torch.cuda.get_device_capability(device) >= (8, 0)
@@ -521,7 +546,7 @@ def forward_kernels(plan: Plan) -> list[str]:
         if scan is Scan.SCREENED:  # the same matmul follows these, in 16 bits and on the listed tiles
             names += ["choose_tiles", "list_redone"]
         names += ["select_top"] * (options.top_k > 0) + ["merge_tiles"] + ["sum_bands"] * (options.skip_mass > 0)
-    names += ["pick"] * (Inputs._make(plan.problem.dtypes).ids is not None)
+    names += ["pick"] * (plan.problem.dtype_of("ids") is not None)
     if plan.schedule is Schedule.EARLY_DH:
         names += [*_kept_slab_kernels(plan), "pin", "matmul:write_grad"]
     names += ["merge_ranks"] * (scan is not Scan.NONE)  # after the all-gather, if there are several ranks

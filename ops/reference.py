@@ -22,7 +22,7 @@ from .checks import BAD_LABEL, check_on_device
 from .collectives import gather_ranks, start_reduction
 from .divergence import FORWARD_KL, REVERSE_KL, kl_terms
 from .logit_grad import divergence_part, fit_fp16, fit_fp16_rows, logit_grad, softcap_slope
-from .plan import ReferencePlan, is_dense
+from .plan import ReferencePlan, only_pins
 from .types import Gradients, Group, Inputs, Needs, Options, Outputs, Saved, ShardStats, map_tensors, teacher_call
 
 Tokens = Tensor | slice
@@ -284,7 +284,7 @@ def backward(
         weights = [None if term.dx is None else blocks.operand(term.w[rows], options.dtype) for term in terms]
         dw_sums: dict[int, Tensor] = {}  # fp32, for each term
         for i, (in_block, tokens) in live.items():
-            dz = _dense_part(blocks, i, j, *by_token[i]) if is_dense(upstream) else blocks.zeros(i, j)
+            dz = blocks.zeros(i, j) if only_pins(upstream) else _dense_part(blocks, i, j, *by_token[i])
             if (i, j) in pins:
                 row, column, flat = pins[i, j]
                 dz[row, column] = grad.pin_values.view(-1)[flat]

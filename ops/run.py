@@ -20,20 +20,29 @@ from .types import Gradients, Group, Inputs, Needs, Options, Outputs, Saved
 class Held:
     """What a forward pass keeps for its backward. All calls that await backward share one allowance on their device.
 
-    A backward that finds nothing here computes the same again, so its gradients have the same bits either way.
+    The newest call has it first, since backward reaches that one first. A backward that finds nothing here computes
+    the same again, so its gradients have the same bits either way.
     """
 
-    _waiting: "weakref.WeakSet[Held]" = weakref.WeakSet()
+    _waiting: "weakref.WeakKeyDictionary[Held, None]" = weakref.WeakKeyDictionary()  # in the order of their calls
     _lock = threading.Lock()
 
     def __init__(self, plan: Plan | ReferencePlan, device: torch.device) -> None:
-        self.device, self.size = device, plan.kept_bytes
+        self.device, self.size, self.allowance = device, plan.kept_bytes, plan.allowance
         self.value: object = None
+        self.make_room(device, self.size, self.allowance)
         with self._lock:
-            others = sum([x.size for x in self._waiting if x.device == device])
-            if others and others + self.size > plan.allowance:
-                self.size = 0
-            self._waiting.add(self)
+            self._waiting[self] = None
+
+    @classmethod
+    def make_room(cls, device: torch.device, size: int, allowance: int) -> None:
+        """Drops what the oldest calls hold, until `size` more bytes fit in the largest of the allowances."""
+        with cls._lock:
+            others = [x for x in cls._waiting if x.size and x.device == device]
+            excess = size + sum([x.size for x in others]) - max([allowance, *[x.allowance for x in others]])
+            for other in others:
+                if excess > 0:
+                    excess, other.value, other.size = excess - other.size, None, 0
 
     def take(self) -> object:
         """Backward overwrites it, so it serves once."""
@@ -55,13 +64,13 @@ def forward(
 ) -> Outputs:
     if inputs.token_count == 0:  # on every rank alike, since labels are never sharded
         return empty_outputs(inputs, options)
-    inputs, keep = gather_hidden(inputs, options, group), held is not None and held.size > 0
+    inputs, keep = gather_hidden(inputs, options, group), held is not None
     if isinstance(plan, ReferencePlan):
         outputs, kept = reference.forward(plan, inputs, options, group, keep)
     else:
         fused = fused_passes()
         outputs, kept = fused.run_pass(fused.forward, plan, keep, inputs, group, keep)
-    if held is not None:
+    if held is not None and held.size:  # unless another thread's call has taken the allowance
         held.value = kept
     return outputs
 
@@ -81,12 +90,15 @@ def backward(
     given, kept = inputs[: len(needs)], None if held is None else held.take()
     if inputs.token_count == 0:
         return Gradients(*[x.new_zeros(x.shape) if need else None for x, need in zip(given, needs, strict=True)])  # type: ignore[union-attr]
+    if isinstance(plan, Plan) and plan.gradient_source(upstream) != plan.kept_for:
+        kept = None
+    if kept is None:  # backward then needs memory of its own
+        Held.make_room(inputs.hidden.device, plan.kept_bytes or plan.allowance, plan.allowance)
     inputs = gather_hidden(inputs, options, group)
     if isinstance(plan, ReferencePlan):
         sums = reference.backward(plan, inputs, options, group, saved, upstream, needs, kept, dw_buffer)  # type: ignore[arg-type]
     else:
         fused = fused_passes()
-        kept = kept if plan.gradient_source(upstream) == plan.kept_for else None
         variant = fused.variant_of(upstream, dw_buffer), kept is None
         sums = fused.run_pass(fused.backward, plan, variant, inputs, group, saved, upstream, kept, dw_buffer)
     del inputs, kept  # before the casts, which would otherwise raise the peak of memory

@@ -114,7 +114,8 @@ def teacher_call(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
     Run alone, it computes the same sums, needed or not, so that the same kernel runs and equal heads get equal bits.
     """
     assert inputs.teacher_hidden is not None
-    head = Inputs(inputs.teacher_hidden, None, inputs.teacher_weight, None, inputs.teacher_bias, *inputs[5:8])
+    per_token = inputs.labels, inputs.inv_temperature, inputs.ids
+    head = Inputs(inputs.teacher_hidden, None, inputs.teacher_weight, None, inputs.teacher_bias, *per_token)
     return head, options._replace(
         dtype=options.teacher_dtype, logit_scale=options.teacher_logit_scale, softcap=options.teacher_softcap, top_k=0
     )
@@ -169,4 +170,4 @@ class Outputs(NamedTuple):
     teacher_picked: Tensor | None = None
 
     def saved(self) -> Saved:
-        return Saved(self.stats, self.picked, *self[9:])
+        return Saved(self.stats, self.picked, *[getattr(self, name) for name in Saved._fields[2:]])

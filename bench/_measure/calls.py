@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import logitless
-from logitless.ops import logprobs
+from logitless.ops.shares import share_of_work, share_redone
 
 from .._cases import CASES, OP, Case
 from .._results import FLOOR, OURS, Failure
@@ -76,8 +76,8 @@ def shares(case: Case, batch: Batch, place: Place) -> tuple[float | None, float 
     def on_slowest_rank(share: Callable[..., float]) -> float:
         return max(place.gather(share(batch.hidden, batch.weight, batch.labels, group=place.group, **batch.options)))
 
-    kept = on_slowest_rank(logprobs.share_of_work) if case.skip_mass else None
-    return kept, on_slowest_rank(logprobs.share_redone) if case.tolerance else None
+    kept = on_slowest_rank(share_of_work) if case.skip_mass else None
+    return kept, on_slowest_rank(share_redone) if case.tolerance else None
 
 
 def _floor(batch: Batch) -> Results:

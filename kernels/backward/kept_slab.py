@@ -108,11 +108,11 @@ def _slab_from_exponents(
             columns = first + offset + tl.arange(0, _RUN)[None, :]
             at, inside = source * stride + columns, live & (columns < stride)
             below = tl.load(kept.exponents + at, mask=inside, other=0)
-            if kept.steps is None:
+            if below.dtype != tl.int16:
                 below = below.to(tl.float32)
                 x = m + below / rate
             else:
-                in_logits = below_maximum(below, rate, kept.steps, softcap)
+                in_logits = below_maximum(below, rate, softcap)
                 below, x = in_logits * rate, m + in_logits
             if gaps is not None:
                 gap = tl.load(gaps.gaps + at, mask=inside, other=0).to(tl.float32)

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from ..matmul.stores import store_tile
 from ..matmul.tiling import Tile
-from ..numerics import ABSENT, ROUNDER
+from ..numerics import ABSENT
 from ..packing import Slots
 from ..transform import Transform, to_logits
 from .top_k import Candidates, record_candidates
 
 EXPONENT_OFFSET = tl.constexpr(16.0)  # a trained model's greatest logit is positive, so this centres bf16's range
-_TOP_CODE, _CODES = tl.constexpr(2**15 - 1), tl.constexpr(2**16 - 1)  # of a kept exponent in int16
+# A kept exponent e ≤ 0 is coded as a float with no sign, 4 bits of exponent and 12 of mantissa: bits 11 to 26 of the
+# fp32 number 2 + 1024·|e|. It reaches 128, and is precise near 0, where the entropy's gradient follows it.
+_CODE_SCALE, _CODE_SHIFT, _LAST_CODE = tl.constexpr(1024.0), tl.constexpr(11), tl.constexpr(2**16 - 1)
+_CODE_LIMIT, _BITS_OF_TWO = tl.constexpr(2.0**17 - 8), tl.constexpr(0x40000000)
 
 
 class TileSums(NamedTuple):
@@ -35,10 +38,9 @@ class KeptExponents(NamedTuple):
     itself in bf16 would be off by several percent of its probability.
     """
 
-    exponents: Tensor  # [slots, rows]: (x − m)·rate, as a float or in fixed point
+    exponents: Tensor  # [slots, rows]: (x − m)·rate, as a float or coded in int16
     m: Tensor  # [tiles, slots]: each tile's maximum
     slots: Slots
-    steps: float | None = None  # of the fixed-point code, for each factor of 2
 
 
 class KeptExponentials(NamedTuple):
@@ -58,7 +60,6 @@ class Arguments(NamedTuple):
     candidates: Candidates
     kept: Tensor | None = None  # where the epilogue itself stores what it keeps, if the matmul cannot
     kept_stride: int | None = None
-    kept_steps: float | None = None  # as in `KeptExponents`
     # If given, by slot, the matmul has left an int8 product's row scales to the epilogue: x = product·unit + shift.
     unit: Tensor | None = None
     shift: Tensor | None = None
@@ -168,19 +169,25 @@ def sum_tile(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> 
 
 
 @triton.jit
-def _steps_per_logit(rate: tl.tensor, steps: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """A softcap's slope needs the logit back, so at a high temperature its whole range gets the codes."""
-    per_logit = rate * steps
+def _code_rate(rate: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """A softcap's slope needs the logit back, so at a high temperature the code follows the logit instead."""
     if softcap is not None:
-        per_logit = tl.maximum(per_logit, 32000 / softcap)
-    return per_logit
+        rate = tl.maximum(rate, 1 / softcap)
+    return rate * _CODE_SCALE
 
 
 @triton.jit
-def below_maximum(code: tl.tensor, rate: tl.tensor, steps: tl.tensor, softcap: tl.tensor) -> tl.tensor:
-    """x − m, from a kept exponent in fixed point. The least code stands for a probability of 0."""
-    from_top, per_logit = code.to(tl.int32) - _TOP_CODE, _steps_per_logit(rate, steps, softcap)
-    return tl.where(from_top == -_CODES, float("-inf"), from_top.to(tl.float32) * tl.where(rate > 0, 1 / per_logit, 0))
+def _encode(scaled: tl.tensor) -> tl.tensor:
+    return (tl.minimum(scaled + 2, _CODE_LIMIT).to(tl.int32, bitcast=True) >> _CODE_SHIFT).to(tl.int16)
+
+
+@triton.jit
+def below_maximum(code: tl.tensor, rate: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """x − m, from the middle of a code's interval. The first code stands for exactly 0, and the last for −inf."""
+    code = code.to(tl.int32) & _LAST_CODE
+    middle = ((2 * code + 1) << (_CODE_SHIFT - 1) | _BITS_OF_TWO).to(tl.float32, bitcast=True)
+    below = (2 - middle) * tl.where(rate > 0, 1 / _code_rate(rate, softcap), 0)
+    return tl.where(code == _LAST_CODE, float("-inf"), tl.where(code == 0, 0, below))
 
 
 @triton.jit
@@ -193,13 +200,13 @@ def _keep(args: Arguments, tile: Tile, x: tl.tensor) -> tl.tensor:
 @triton.jit
 def keep_exponents(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
     _, below, factor, _ = reduce_tile(args, per_token, x, tile)
-    if args.kept_steps is None:
-        kept = below * per_token.rate[:, None]
-    else:
-        steps = _steps_per_logit(per_token.rate, args.kept_steps, args.transform.softcap) * factor
-        rounded = tl.maximum(below * steps[:, None] + (ROUNDER + _TOP_CODE), ROUNDER + _TOP_CODE - _CODES)
-        kept = rounded.to(tl.int32, bitcast=True).to(tl.int16)
-    return _keep(args, tile, kept)
+    code_rate = _code_rate(per_token.rate, args.transform.softcap) * factor
+    return _keep(args, tile, _encode(tl.abs(below) * code_rate[:, None]))
+
+
+@triton.jit
+def keep_fp32_exponents(args: Arguments, per_token: PerToken, x: tl.tensor, tile: Tile) -> tl.tensor:
+    return _keep(args, tile, sum_tile(args, per_token, x, tile) * per_token.rate[:, None])
 
 
 @triton.jit

@@ -34,7 +34,8 @@ def backward(
         _, kept = scan_shard(launch, plan, head.rows(slice(0, plan.kept_rows)), inputs._replace(ids=None), keep=True)
     grad = slabs.logit_grad(launch, plan, upstream, saved, inputs)
     if isinstance(kept, EarlyDH):
-        dh = like.new_empty((n, plan.problem.h), dtype=torch.float32 if options.reduces else plan.problem.dtypes[0])
+        dtype = torch.float32 if options.reduces else plan.problem.dtype_of("hidden")
+        dh = like.new_empty((n, plan.problem.h), dtype=dtype)
         finish_dh(launch, kept, grad, head.weights[0], options.first_id, dh)
         return Gradients(*start_reduction([dh], options, group)())
 

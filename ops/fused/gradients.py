@@ -26,7 +26,7 @@ class Destination(NamedTuple):
 def zeroed_token_grads(plan: Plan, like: Tensor, n: int, in_fp32: bool) -> tuple[Tensor | None, Tensor | None]:
     """For dH and du of n tokens. du has few tiles, so its matmul always splits K and adds in fp32."""
     problem = plan.problem
-    dtype = torch.float32 if in_fp32 else problem.dtypes[0]
+    dtype = torch.float32 if in_fp32 else problem.dtype_of("hidden")
     dh = like.new_zeros((n, problem.h), dtype=dtype) if problem.needs.hidden else None
     return dh, like.new_zeros((n, problem.rank), dtype=torch.float32) if problem.needs.u else None
 
@@ -36,7 +36,7 @@ def vocab_destinations(
 ) -> list[Destination | None]:
     """For dW, db and the bias's gradient: the trainer's buffer, or a new matrix that is zero past the real rows."""
     problem, real_rows = plan.problem, plan.options.real_rows
-    dtypes = (torch.float32,) * 3 if in_fp32 else (problem.dtypes[2], problem.dtypes[3], torch.float32)
+    dtypes = (torch.float32,) * 3 if in_fp32 else (problem.dtype_of("weight"), problem.dtype_of("b"), torch.float32)
     destinations: list[Destination | None] = [] if dw_buffer is None else [Destination(dw_buffer, add=True)]
     wanted = zip(problem.needs[2:], (problem.h, problem.rank, BIAS_COLUMNS), dtypes, strict=True)
     for need, width, dtype in list(wanted)[len(destinations) :]:

@@ -18,7 +18,7 @@ from ...kernels.statistics import TokenStats, Upstream, rows_of
 from ..autograd import eager_backward
 from ..collectives import gather_hidden, start_reduction
 from ..grad_sink import WeightAndGradSink
-from ..plan import Plan, is_dense
+from ..plan import Plan, only_pins
 from ..types import Gradients, Group, Inputs, Outputs, Saved, map_tensors
 from . import slabs
 from .forward import forward
@@ -146,7 +146,7 @@ def _chunk_slab(
     """Multiplies the slab out into `sums`, if they are given."""
     head, grad = head_of(plan, chunk, plan.options), slabs.logit_grad(launch, plan, upstream, saved, chunk)
     slab: Slab | PinSlab
-    if is_dense(upstream):
+    if not only_pins(upstream):
         grad, log_probs = slabs.for_slabs(grad, saved, plan), aligned(saved.stats[rows_of(TokenStats).log_probs])
         slots = slots_for(launch, chunk, plan.options, grad.live)
         slab = slabs.slab_from_kept(launch, plan, head, plan.problem.needs, grad, log_probs, slots, kept)
@@ -170,7 +170,7 @@ def _fill_joined(
     tokens: slice,
 ) -> Tensor:
     """Fills the rows from the chunk's first token's on. Returns each token's row, or -1 if it is not live."""
-    if not is_dense(upstream):  # its pins need rows to lie in
+    if only_pins(upstream):  # its pins need rows to lie in
         upstream = upstream._replace(log_probs=torch.zeros_like(chunk.inv_temperature))
     grad = slabs.logit_grad(launch, plan, upstream, saved, chunk)
     slots = slots_for(launch, chunk, plan.options, grad.live)

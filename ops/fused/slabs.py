@@ -29,7 +29,7 @@ from ...kernels.packing import Slots
 from ...kernels.screen.quantize import mean_row, quantize
 from ...kernels.statistics import LogitGrad, Upstream
 from .. import logit_grad as in_pytorch
-from ..plan import Plan, is_dense
+from ..plan import Plan, only_pins
 from ..types import Inputs, Needs, Saved
 from .head import Head, hidden_operands, listing_of, redo_exactly, segments, split, token_rows, weight_operands
 
@@ -73,7 +73,7 @@ class PinSlab(NamedTuple):
 def logit_grad(launch: Launcher, plan: Plan, upstream: Upstream, saved: Saved, inputs: Inputs) -> LogitGrad:
     """One kernel in place of dozens of PyTorch's, unless picked ids have a gradient and their pins need sorting."""
     options = plan.options
-    if upstream.picked is not None or not is_dense(upstream):
+    if upstream.picked is not None or only_pins(upstream):
         return in_pytorch.logit_grad(upstream, saved, inputs, options)
     return token_terms(
         launch,

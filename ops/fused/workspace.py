@@ -13,6 +13,7 @@ from ...kernels.forward.reduction import (
     TileSums,
     keep_exponentials,
     keep_exponents,
+    keep_fp32_exponents,
     load_tokens,
     sum_tile,
 )
@@ -25,10 +26,6 @@ from ...kernels.statistics import PartialSums
 from ...kernels.transform import Transform
 from ..plan import Keep, band_rows_of
 from ..types import Options
-
-# In fixed point, the steps for each factor of 2. The error is then well below that of rounding the slab to that dtype,
-# and the range (down to 2⁻⁶⁴ and 2⁻³² of a tile's maximum) is beyond any use of it.
-_EXPONENT_STEPS = {torch.bfloat16: 1024.0, torch.float16: 2048.0}
 
 
 class Workspace:
@@ -67,14 +64,14 @@ class Workspace:
 
     def keep(self, form: Keep | None, rows: int) -> None:
         """Makes the epilogue keep the logits of the first `rows`."""
-        m, slot_count, steps = self.tile_sums.m, self.slots.token.shape[0], _EXPONENT_STEPS.get(self.options.dtype)
+        m, slot_count = self.tile_sums.m, self.slots.token.shape[0]
         if form is Keep.EXPONENTIALS:
             self.kept = KeptExponentials(empty_logits(m, slot_count, rows, torch.bfloat16), self.slots)
             return
         if self.size < slot_count or rows < self.rows:
             m = m.new_empty((ceil_div(rows, self.launch.tiles.n), slot_count))
-        exponents = empty_logits(m, slot_count, rows, torch.int16 if steps else torch.float32)
-        self.kept = KeptExponents(exponents, m, self.slots, steps)
+        dtype = torch.float32 if self.options.dtype == torch.float32 else torch.int16
+        self.kept = KeptExponents(empty_logits(m, slot_count, rows, dtype), m, self.slots)
 
     def arguments(self, transform: Transform, chunk: slice, first_row: int = 0) -> Arguments:
         label, rate = self.slots.label, self.slots.rate
@@ -98,7 +95,7 @@ class Workspace:
         if out.shape != (chunk.stop - chunk.start, rows.stop - rows.start):
             out = out[chunk, rows]
         if isinstance(kept, KeptExponents):
-            args, after = args._replace(kept_steps=kept.steps), keep_exponents
+            after = keep_fp32_exponents if out.dtype == torch.float32 else keep_exponents
         if scatters or out.itemsize > 2:  # the matmul stores only whole tiles of 16 bits
             return Epilogue(load_tokens, after, args._replace(kept=out, kept_stride=out.stride(0))), None
         return Epilogue(load_tokens, after, args), out

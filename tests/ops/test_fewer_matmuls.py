@@ -112,6 +112,25 @@ def test_calls_that_await_backward_share_one_allowance(backend):
     assert live_bytes() - before < 20_000
 
 
+def test_a_backward_that_needs_memory_frees_what_other_calls_hold():
+    hidden, weight, labels = make((4,), 16, 2000, torch.bfloat16)
+    score = partial(linear_logprobs, hidden.requires_grad_(), weight, labels, memory_budget=2 * 128 * 2048)
+    before, (older, newer) = live_bytes(), [score(backend="fused") for _ in range(2)]
+    assert live_bytes() - before > 2 * 128 * 2000
+    (first,) = torch.autograd.grad(older.log_probs.sum(), hidden)
+    assert live_bytes() - before < 20_000
+    assert_same_bits(torch.autograd.grad(newer.log_probs.sum(), hidden), [first])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("spread", "temperature"), [(0.02, 1.0), (1e-3, 1.0), (3.0, 1000.0)])
+def test_kept_logits_resolve_the_entropys_gradient_of_a_flat_distribution(dtype, spread, temperature):
+    """It is proportional to the logits' distances from their mean."""
+    hidden, weight, labels = make((64,), 64, 1024)
+    head = hidden.to(dtype), (weight * spread / 3).to(dtype), labels
+    check(*head, "fused", lambda out: 1e4 * out.entropy.sum(), temperature=temperature)
+
+
 def in_one_pass(*args, **options):
     return linear_token_loss(*args, lambda out: out.log_probs + out.entropy, **options)
 

@@ -74,15 +74,25 @@ def test_it_names_the_kernels_that_run_and_a_rehearsal_finds_them(name):
     assert set(names) == {*forward_kernels(runs[0]), *backward_kernels(runs[0], upstream)}
 
 
-def plan_on_an_h100(n, h, v, frozen=False, grad=True, caller="eager", **options):
+def plan_on_an_h100(n, h, v, frozen=False, grad=True, caller="eager", dtype=torch.bfloat16, **options):
     from logitless.ops.arguments import parse, without_sink
     from logitless.ops.logprobs import with_defaults
 
-    hidden, weight = (torch.zeros(1, dtype=torch.bfloat16).expand(rows, h) for rows in (n, v))
+    hidden, weight = (torch.zeros(1, dtype=dtype).expand(rows, h) for rows in (n, v))
     with on_card(card_for(90, 132)), mock.patch.object(plans, "obstacle", lambda device: None):
         head = hidden.requires_grad_(grad), without_sink(weight.requires_grad_(grad and not frozen))
         call = parse(*head, torch.zeros(n, dtype=torch.long), with_defaults(options))
         return plans.plan_for(call.inputs, call.options, call.needs, caller)
+
+
+def test_the_printout_has_the_backward_of_a_support():
+    plan = plan_on_an_h100(300, 64, 1000, support_ids=torch.zeros(300, 4, dtype=torch.long), entropy=False)
+    assert str(plan).endswith("forward: pick\n  backward, for a loss of the log-probs: sparse_product")
+
+
+def test_the_one_pass_loss_does_not_split_a_large_fp32_weight():
+    small, large = (plan_on_an_h100(1024, h, 151936, caller="token loss", dtype=torch.float32) for h in (1024, 4096))
+    assert (small.schedule, large.schedule) == (Schedule.ONE_PASS, Schedule.TWO_PASSES)
 
 
 def test_what_is_kept_at_real_sizes():

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
-from logitless.ops.logprobs import share_of_work, share_redone
+from logitless.ops.shares import share_of_work, share_redone
 from tests.support.cases import DEVICE, assert_grads, assert_values, rand, relative_error, run
 from tests.support.oracle import oracle
 from tests.support.real_activations import MODELS, real_activations

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from logitless.ops.grad_sink import WeightAndGradSink
-from logitless.ops.logprobs import logprobs_with_sink, share_of_work
+from logitless.ops.logprobs import logprobs_with_sink
+from logitless.ops.shares import share_of_work
 from tests.support.cases import (
     DEVICE,
     GRAD_TOLERANCE,

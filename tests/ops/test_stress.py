@@ -10,7 +10,7 @@ import torch
 from logitless import Teacher, linear_logprobs, linear_token_loss
 from logitless.bench._measure.streams import holding_sms
 from logitless.kernels.cards import card_for
-from logitless.ops.logprobs import share_of_work, share_redone
+from logitless.ops.shares import share_of_work, share_redone
 from tests.support.cases import assert_grads, assert_same_bits, assert_values, rand, rand_ids, run
 from tests.support.limits import limits, on_card
 from tests.support.oracle import oracle

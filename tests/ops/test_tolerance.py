@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from logitless import linear_logprobs, linear_token_loss
-from logitless.ops.logprobs import share_redone
+from logitless.ops.shares import share_redone
 from tests.support.cases import (
     DEVICE,
     GRAD_TOLERANCE,
