@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from logitless import FallbackWarning, defer_logits
 from logitless._hosts import obstacles, scoring
+from logitless._hosts.logits import DeferredLogits
 from tests.hosts.changes import Reversed, double_the_gradient, no_fallback
 
 VOCAB = 50
@@ -113,12 +114,41 @@ def test_from_the_second_step_on_all_questions_share_one_pass(code, model, passe
     assert passes() - before == 1
 
 
-def test_a_checkpoint_recomputes_the_same_passes(model):
-    with defer_logits(model.head, backend=model.backend), no_fallback():
-        got = model.outcome(
-            checkpoint(lambda x: loss_and_accuracy(model.head(x), model), model.hidden, use_reentrant=False)
-        )
-    torch.testing.assert_close(got, model.outcome(loss_and_accuracy(model.head(model.hidden), model)))
+def test_inference_mode_keeps_the_hidden_states_of_the_call(model):
+    with torch.inference_mode(), no_fallback():
+        model.hidden = model.hidden * 1
+        logits, wanted = model.stand_in(), model.head(model.hidden).logsumexp(-1)
+        model.hidden += 1
+        torch.testing.assert_close(logits.logsumexp(-1), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_a_scale_with_zeros(model):
+    """It is fused on a GPU, where nobody looks at its entries."""
+
+    def code(logits, model):
+        logits = logits * (model.ids % 3).float()[..., None]
+        return summed_loss(logits, model), logits.logsumexp(-1), logits.argmax(-1)
+
+    with no_fallback() if model.ids.is_cuda else pytest.warns(FallbackWarning):
+        model.compare(code)
+
+
+FALLING_BACK = {
+    "a negative scale": lambda logits, model: (logits * (model.ids[..., None] / VOCAB - 0.5)).relu().mean(),
+    "a view of a transposed softmax": lambda logits, _: logits.transpose(1, 2).softmax(1).view(4, -1),
+}
+
+
+@pytest.mark.parametrize("case", FALLING_BACK)
+def test_what_real_logits_allow_is_no_error(case, model):
+    with pytest.warns(FallbackWarning):
+        model.compare(FALLING_BACK[case])
+
+
+def test_nansum_drops_single_entries(model):
+    model.head.bias.data[3] = torch.nan
+    with pytest.warns(FallbackWarning):
+        assert torch.equal(model.stand_in().nansum(-1), model.head(model.hidden).nansum(-1))
 
 
 @pytest.mark.parametrize("asked_before", [False, True])
@@ -316,11 +346,14 @@ def test_bad_arguments(model):
         pass
 
 
-def test_a_torch_without_a_private_name_falls_back(model, monkeypatch):
+def test_a_torch_without_a_private_name_falls_back(model, monkeypatch, request):
     monkeypatch.delattr(torch._C, "_is_fwd_grad_enabled")
-    monkeypatch.setattr(obstacles, "why_torch_does_not_fit", obstacles.why_torch_does_not_fit.__wrapped__)
+    obstacles.why_torch_does_not_fit.cache_clear()
+    request.addfinalizer(obstacles.why_torch_does_not_fit.cache_clear)
     with pytest.warns(FallbackWarning, match="lacks torch._C._is_fwd_grad_enabled"):
-        assert type(model.stand_in()) is torch.Tensor
+        assert type(logits := model.stand_in()) is torch.Tensor
+    with pytest.raises(RuntimeError, match="lacks torch._C._is_fwd_grad_enabled.*Call linear_logprobs"):
+        DeferredLogits.of_real(logits)
 
 
 @pytest.mark.slow

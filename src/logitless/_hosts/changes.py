@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from logitless.ops.checks import check_on_device
+from logitless.ops.dtensors import is_dtensor
 
 _BITS = {2: torch.int16, 4: torch.int32}
 _watches: "WeakSet[ChangeWatch]" = WeakSet()
@@ -44,7 +45,7 @@ class ChangeWatch:
 
 
 def _local(x: Any) -> Tensor:
-    return x.detach().to_local() if hasattr(x, "placements") else x.detach()
+    return x.detach().to_local() if is_dtensor(x) else x.detach()
 
 
 def is_freed(x: Tensor) -> bool:

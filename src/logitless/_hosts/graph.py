@@ -6,7 +6,8 @@ are the head's, and `attach` gives whatever is computed in its place those hooks
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -24,12 +25,31 @@ WRAPPERS = (
 )
 # DeepSpeed's engine hooks its outputs from here, to divide their gradients by the number of accumulated steps.
 SCALES_GRADIENTS = "deepspeed.runtime.utils"
-_PASSED_THROUGH = ("logitless._hosts.", "torch._dynamo.", "torch._tensor", "torch.overrides", "torch.autograd.function")
+_PASSED_THROUGH = (
+    *("logitless._hosts.", "torch._dynamo.", "torch._tensor", "torch.overrides", "torch.autograd.function"),
+    "torch.utils._device",  # under torch.set_default_device
+)
 
 
 def inside_function() -> bool:
     """Whether a custom autograd Function's forward is running. Only that and inference mode stop forward-mode AD."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def saving_hooks() -> tuple[Callable, Callable] | None:
+    """The hooks through which autograd now saves tensors for backward, such as a non-reentrant checkpoint's."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextmanager
+def saving_as_under(outer: tuple[Callable, Callable] | None) -> Iterator[None]:
+    """Sets aside the saving hooks that were entered after `outer`."""
+    with ExitStack() as stack:
+        while (hooks := saving_hooks()) not in (None, outer):
+            block = torch.autograd.graph.saved_tensors_hooks(*hooks)  # type: ignore[misc]
+            block.__exit__()
+            stack.callback(block.__enter__)
+        yield
 
 
 def calling_frame() -> FrameType:

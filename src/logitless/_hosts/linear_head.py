@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from logitless.ops.dtensors import is_dtensor
 from logitless.ops.warn import warn_fallback
 
 from .head import HeadInputs
@@ -105,7 +106,7 @@ class HeadCall(Generic[Result]):
 
         mode = _OnLinear(defer, self.width)
         # Without gradients, Transformers' tensor parallelism would hand `linear` a bare shard.
-        is_split = hasattr(self.head._parameters.get("weight"), "placements")
+        is_split = is_dtensor(self.head._parameters.get("weight"))
         with torch.set_grad_enabled(grad_enabled or is_split), mode, _without_deepspeeds_linear():
             output = forward(*args, **kwargs)
         if not mode.was_reached:
@@ -113,7 +114,7 @@ class HeadCall(Generic[Result]):
         return output
 
     def _linear(self, outputs: HeadOutputs, given: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
-        is_split, places = hasattr(weight, "placements"), getattr(given, "placements", None)
+        is_split, places = is_dtensor(weight), getattr(given, "placements", None)
         hidden = given.to_local() if is_split and places and all(place.is_replicate() for place in places) else given
         if reason := why_call_needs_logits(HeadInputs(hidden, weight, bias).tensors):
             self._warn(reason)

@@ -6,15 +6,18 @@ The stand-ins that stem from one call of a head then move together through three
     pending    there are no real logits
     read       they exist, and still are what the descriptions say, so the op goes on computing their log-probs
     exposed    someone may have changed them, so every operation runs on them
+
+A checkpoint that is given a stand-in runs its function again in backward, and must see the same tensors saved, although
+the state has moved on. So whatever a stand-in does there is saved outside the checkpoint.
 """
 
 import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,11 +37,16 @@ from .graph import (
     attach,
     calling_module,
     inside_function,
+    saving_as_under,
+    saving_hooks,
 )
 from .head import HeadInputs
+from .obstacles import why_torch_does_not_fit
 from .scoring import Habit, LossFunction, Passes, Scorer
 from .tape import Mode, Step, play, recorded
 from .virtual import Form, Layout, Tokens, Values, Virtual
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _METADATA = {
     *("shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "stride", "storage_offset"),
@@ -60,6 +68,17 @@ _SCORED = (
 )
 
 
+def _entry(method: Method) -> Method:
+    """For a public method of the stand-in, which neither the compiler nor a checkpoint may look into."""
+
+    @wraps(method)
+    def entered(self: "DeferredLogits", *args: Any, **kwargs: Any) -> Any:
+        with self._call.outside_checkpoint():
+            return method(self, *args, **kwargs)
+
+    return torch.compiler.disable(entered)
+
+
 class DeferredLogits(Tensor):
     """Logits that have a shape, a dtype and a device, but no memory until an operation needs it."""
 
@@ -71,13 +90,15 @@ class DeferredLogits(Tensor):
     _real: Any = None  # a Tensor, once the call's logits exist
     _placeholder: Any  # the node that receives this tensor's gradient; None if it has none
     _history: Any = None  # the grad_fn that the real logits had when this tensor's gradient was last sent to them
-    _own_version = 0  # what `_version` should be: only `_forward_gradient` raises it
+    _own_version = 0  # what `_version` should be: only `_note_change` raises it
 
     @staticmethod
     def of_real(logits: Tensor, group: Any = None, defaults: dict[str, Any] | None = None) -> "DeferredLogits":
         """Logits that a head made for real, to be scored in the same way. `group` is the one that splits them."""
+        if reason := why_torch_does_not_fit():
+            raise RuntimeError(f"{reason}. Call linear_logprobs on the hidden states, or use another version of torch")
         call = HeadOutputs(lambda _: None)
-        call.passes.logits_exist = call.exposed = True
+        call.passes.logits_exist = call.passes.exposed = True
         head = HeadInputs(logits, None, group=group, defaults=defaults or {})
         virtual = Virtual.of_head(call.passes, head, logits.dtype)
         return call.stand_in(virtual, Step(lambda: logits, (), Mode.now(logits.device)), (), logits)
@@ -93,7 +114,7 @@ class DeferredLogits(Tensor):
         x = self._virtual
         return self._call.is_described() and x.values.form is Form.LOGITS and x.is_vocabulary(-1)
 
-    @torch.compiler.disable
+    @_entry
     def logprobs(self, labels: Tensor | None, **options: Any) -> LogProbs:
         """`linear_logprobs` of these logits. Every per-token tensor, in and out, is laid out like them."""
         if not self._can_fuse(options):
@@ -103,7 +124,7 @@ class DeferredLogits(Tensor):
         out = self._call.passes.scorer(self._virtual).logprobs(labels, options)
         return LogProbs(**dict(zip(vars(out), self._attached(list(vars(out).values())), strict=True)))
 
-    @torch.compiler.disable
+    @_entry
     def token_loss(
         self, labels: Tensor | None, loss_fn: LossFunction, *per_token: Tensor, **options: Any
     ) -> tuple[Tensor, LogProbs]:
@@ -136,7 +157,7 @@ class DeferredLogits(Tensor):
     def materialize(self, operation: str = "materialize") -> Tensor:
         """The logits themselves, computed on the first call."""
         real = self._read(operation)
-        self._call.exposed = True
+        self._call.passes.exposed = True
         return real
 
     @classmethod
@@ -146,7 +167,9 @@ class DeferredLogits(Tensor):
         kwargs = kwargs or {}
         stand_ins = [x for x in (*args, *kwargs.values()) if isinstance(x, DeferredLogits)]
         if args and stand_ins and (self := stand_ins[0]) is args[0]:
-            if name in _METADATA and not self._call.exposed or name.startswith("_backward_hooks"):  # autograd's own
+            if (
+                name in _METADATA and not self._call.passes.exposed or name.startswith("_backward_hooks")
+            ):  # autograd's own
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
             if name in ("grad_fn", ".grad"):
@@ -155,9 +178,11 @@ class DeferredLogits(Tensor):
                 return self._add_wrappers_hook(args[1], scales=caller == SCALES_GRADIENTS)
             if self.shortcut and not self.computed and (answer := self.shortcut(name, args[1:], kwargs)) is not None:
                 return answer
-        if stand_ins and (result := stand_ins[0]._understood(function, name, args, kwargs, stand_ins)) is not None:
-            return result
-        return _on_real_logits(function, name, args, kwargs)
+        if not stand_ins:  # they are in a list
+            return _on_real_logits(function, name, args, kwargs)
+        with stand_ins[0]._call.outside_checkpoint():
+            result = stand_ins[0]._understood(function, name, args, kwargs, stand_ins)
+            return _on_real_logits(function, name, args, kwargs) if result is None else result
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -171,7 +196,9 @@ class DeferredLogits(Tensor):
     ) -> Any:
         """The operation's result by way of the table, or None."""
         call = self._call
-        if any(x._call is not call for x in stand_ins) or not call.is_described():
+        # A recomputation must get stand-ins where its forward pass did. `detach` is how it saves a tensor.
+        is_tracked = call.is_described() or call.was_checkpointed and name != "detach"
+        if not is_tracked or any(x._call is not call for x in stand_ins):
             return None
         if inside_function():
             is_wrappers = name in _COPIES and not self.computed and calling_module().startswith(WRAPPERS)
@@ -195,6 +222,7 @@ class DeferredLogits(Tensor):
         step = Step(recorded(function, name, args, kwargs), parents, mode, in_place=in_place)
         real = call.run(step, stand_ins)
         if in_place:
+            self._note_change()
             self._forward_gradient()
             return self
         if isinstance(result, Virtual):
@@ -253,13 +281,14 @@ class DeferredLogits(Tensor):
         self._refuse_if_dirty()
         in_function = inside_function()
         if not self.computed:
-            self._call.compute(operation, in_function)
+            with self._call.outside_checkpoint():
+                self._call.compute(operation, in_function)
         if not in_function:
             return self._real
         # A custom autograd Function may have taken this tensor itself as its input, and will send it a gradient.
         if self._real.requires_grad and (self._placeholder is None or self._history is not self._real.grad_fn):
             raise TypeError(f"logits that were changed through a view reached a torch.autograd.Function; {_WAY_OUT}")
-        self._call.exposed = True
+        self._call.passes.exposed = True
         return self._real.detach()
 
     def _real_scorer(self) -> Scorer:
@@ -284,9 +313,17 @@ class DeferredLogits(Tensor):
         # torch refuses the history of one of several views whose base has changed since, and so any use of it.
         with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
             if self._placeholder is None or self._history is not real.grad_fn:
-                with torch._C.DisableTorchFunctionSubclass():
+                # The values stay as they are, so whoever has saved this tensor must not take it for changed.
+                with torch._C.DisableTorchFunctionSubclass(), torch.autograd._unsafe_preserve_version_counter(self):
                     self._placeholder, self._history = Forwarded.apply(self, real).grad_fn, real.grad_fn
-                    self._own_version = self._version
+
+    def _note_change(self) -> None:
+        """Raises the version of each view of these logits, so that autograd refuses one that it has saved."""
+        with torch._C.DisableTorchFunctionSubclass():
+            for x in self._call.live():
+                if x._virtual.memory is self._virtual.memory:
+                    torch.autograd.graph.increment_version(x)
+                    x._own_version += 1
 
     def _refuse_if_dirty(self) -> None:
         """`ctx.mark_dirty` adds a step to this tensor's history that neither the op nor the real logits have."""
@@ -315,7 +352,7 @@ class DeferredLogits(Tensor):
                 raise RuntimeError(_SCORED)
             return getattr(logits._for_gradient(method).grad_fn, method)(hook)
 
-        if self.computed and not self._step.scored and (self._call.exposed or self._call.passes.hooked):
+        if self.computed and not self._step.scored and (self._call.passes.exposed or self._call.passes.hooked):
             return self._real.grad_fn
         if node is not None:
             vars(node).update({method: partial(register, method) for method in ("register_hook", "register_prehook")})
@@ -360,7 +397,8 @@ class HeadOutputs:
         self.tape: list[Step] = []
         self.inputs: list[Tensor] = []  # of each matmul of the head: its own, and an adapter's
         self.references: list[weakref.ref[DeferredLogits]] = []
-        self.exposed = False
+        self.saving_hooks = saving_hooks()
+        self.was_checkpointed = False  # whether a stand-in was used under other saving hooks before being exposed
         self.is_wrapped = False  # whether a wrapper's autograd Function counts on a gradient through the stand-ins
 
     def add(self, inputs: HeadInputs, run: Callable[[HeadInputs], Tensor]) -> Tensor:
@@ -368,6 +406,8 @@ class HeadOutputs:
         if self.passes.logits_exist:
             return run(inputs)
         mode = Mode.now(inputs.hidden.device)
+        if inputs.hidden.is_inference():  # it has no version that would show a change in place
+            inputs = replace(inputs, hidden=inputs.hidden.clone())
         if not mode.grad:  # the logits are constants, wherever they are scored
             inputs = inputs.map(Tensor.detach)
         step = Step(run, (), mode, head=inputs)
@@ -394,11 +434,21 @@ class HeadOutputs:
         self.references.append(weakref.ref(result))
         return result
 
+    def live(self) -> list[DeferredLogits]:
+        return [x for reference in self.references if (x := reference()) is not None]
+
+    def outside_checkpoint(self) -> contextlib.AbstractContextManager[None]:
+        """Logits that were exposed from the start behave the same each time, so a checkpoint may have those."""
+        if saving_hooks() in (None, self.saving_hooks) or self.passes.exposed and not self.was_checkpointed:
+            return contextlib.nullcontext()
+        self.was_checkpointed = True
+        return saving_as_under(self.saving_hooks)
+
     def is_described(self) -> bool:
         """Whether the descriptions hold, and can be scored."""
-        if self.passes.logits_exist and not self.exposed:
-            self.exposed = any(watch.changed() for watch in self.passes.watches)
-        return not self.exposed
+        if self.passes.logits_exist and not self.passes.exposed:
+            self.passes.exposed = any(watch.changed() for watch in self.passes.watches)
+        return not self.passes.exposed
 
     def run(self, step: Step, parents: Sequence[DeferredLogits]) -> Any:
         """Runs the step if the real logits exist, and otherwise keeps it for then."""
@@ -412,7 +462,7 @@ class HeadOutputs:
         for watch in self.passes.watches:
             watch.check()
         self.on_read(operation)
-        live = [x for reference in self.references if (x := reference()) is not None]
+        live = self.live()
         with_gradient = [x for x in live if x._placeholder is not None]
 
         gradients_seen: list[Tensor] = []
@@ -463,8 +513,10 @@ def _on_real_logits(function: Any, name: str, args: tuple, kwargs: dict[str, Any
     versions = [_version(x._real) for x in stand_ins]
     result = function(*real_args, **real_kwargs)
     for x, version in zip(stand_ins, versions, strict=True):
-        if _version(x._real) != version or name not in watched and not _gives_no_access(name, result, x._real):
-            x._call.exposed = True
+        if is_changed := _version(x._real) != version:
+            x._note_change()
+        if is_changed or name not in watched and not _gives_no_access(name, result, x._real):
+            x._call.passes.exposed = True
             if inside_function():
                 x._history = x._real.grad_fn  # autograd makes a view's anew after each change
             else:

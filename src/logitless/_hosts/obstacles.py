@@ -19,7 +19,8 @@ from .graph import inside_function
 
 _PRIVATE_NAMES = (
     *("_C.DisableTorchFunctionSubclass", "_C.TensorBase", "_C._VariableFunctions", "_C._nn.linear"),
-    *("_C._current_graph_task_id", "_C._is_fwd_grad_enabled"),
+    *("_C._autograd._top_saved_tensors_default_hooks", "autograd._unsafe_preserve_version_counter"),
+    "_C._is_fwd_grad_enabled",
     *("_C._set_storage_data_ptr_access_error_msg", "_efficientzerotensor"),
     *("Tensor._is_zerotensor", "Tensor._make_wrapper_subclass"),
 )

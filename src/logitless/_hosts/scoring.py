@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from logitless import LogProbs, Teacher
-from logitless.ops.checks import check_positive
+from logitless.ops.checks import check_on_device, check_positive
 from logitless.ops.logprobs import logprobs_with_sink
 from logitless.ops.result import map_fields
 from logitless.ops.teacher import WEIGHT_CHECKS
 from logitless.ops.token_loss import token_loss_with_sink
 
 from .changes import ChangeWatch, is_freed
-from .graph import Alias, Hook
+from .graph import Alias, Hook, saving_hooks
 from .head import HeadInputs
 from .virtual import Tokens, Values, Virtual
 
@@ -24,6 +24,7 @@ LossFunction = Callable[..., Tensor]
 
 _NO_LABEL = -(2**63)  # as the op's ignore_index, so that -100 is a label outside the vocabulary like any other
 _FIELDS = {"entropy": "entropy", "logsumexp": "logsumexp", "mean_logit": "mean_logit", "top_k": "top_ids"}
+_NEGATIVE_SCALE = "logitless cannot score logits that were scaled by a negative tensor; scale logits[...]"
 _TEACHER_CHANGED = (
     "the teacher's {} has changed in place since the teacher was made, and no longer fits its hidden states; to keep "
     "it, copy it first: dataclasses.replace(teacher, weight=teacher.weight.clone()), and likewise a bias"
@@ -107,11 +108,12 @@ class Scorer:
         if isinstance(teacher := options.get("teacher"), Teacher):
             found["teacher"] = replace(teacher, hidden=self._to_head("teacher.hidden", teacher.hidden, "H"))
         given = options | found
-        if tokens.are_most and tokens.count < tokens.total:
+        if tokens.are_most and tokens.count < tokens.total and "mask" not in found:  # else that is 0 for the rest
             chosen = self._to_head("mask", torch.ones(tokens.shape, dtype=torch.bool, device=self.device))
             found["mask"] = chosen if given.get("mask") is None else chosen & given["mask"].to(chosen)
         if (scale := self.values.scale) is not None:
             scale = self._in_head_shape(scale) if tokens.are_most else tokens.pick(scale)
+            check_on_device(~(scale < 0).any(), _NEGATIVE_SCALE)
             if not isinstance(temperature := given.get("temperature", 1.0), Tensor):
                 check_positive("temperature", temperature)
             found["temperature"] = temperature / scale
@@ -162,11 +164,10 @@ _habits: WeakKeyDictionary[nn.Module, dict[bool, Habit]] = WeakKeyDictionary()
 
 def next_habit(head: nn.Module) -> Habit:
     """For a new call of `head`. Training and evaluation each have their own."""
+    if saving_hooks():  # a checkpoint's recomputation must repeat its forward pass, whatever was called in between
+        return Habit()
     habits, training = _habits.setdefault(head, {}), torch.is_grad_enabled()
-    last = habits.get(training, Habit())
-    if torch._C._current_graph_task_id() != -1:  # a checkpoint's recomputation must repeat the forward pass
-        return Habit(last.expected)
-    habits[training] = Habit(last.asked)
+    habits[training] = Habit(habits.get(training, Habit()).asked)
     return habits[training]
 
 
@@ -211,6 +212,7 @@ class Passes:
         self.watches: list[ChangeWatch] = []
         self.gather_hooks: list[Hook] = []  # FSDP's, which gather the weights for backward
         self.logits_exist = False
+        self.exposed = False  # whether someone may have changed them
         self.hooked = False  # whether a caller's hook needs the gradient to go through the real logits
         self.done: list[_Pass] = []
 

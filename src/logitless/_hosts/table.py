@@ -25,6 +25,7 @@ from torch import Tensor
 from logitless import LogProbs
 from logitless.ops.arguments import MAX_IDS, MAX_TOP_K
 from logitless.ops.checks import FLOATS, check_on_device
+from logitless.ops.dtensors import is_dtensor
 
 from .graph import calling_frame
 from .transform import Transform
@@ -32,7 +33,7 @@ from .virtual import Form, Layout, Memory, Values, Virtual
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-_TABLE: dict[str, tuple[Callable[..., Any], inspect.Signature]] = {}
+_TABLE: dict[str, Callable[..., Any]] = {}
 _TAKE_TWO = {"mul", "multiply", "add"}  # these commute, and both operands may be stand-ins
 _FLOATS = (*FLOATS, torch.float64)
 
@@ -75,12 +76,16 @@ def apply(name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     others = [value for value in (*args[1:], *kwargs.values()) if isinstance(value, Virtual)]
     if not args or not isinstance(args[0], Virtual) or others and name not in _TAKE_TWO:
         return None
-    handler, signature = _TABLE[name]
+    return _TABLE[name](*args, **kwargs) if _fits(name, len(args), *kwargs) else None
+
+
+@lru_cache(maxsize=1024)
+def _fits(name: str, positional_count: int, *keywords: str) -> bool:
     try:
-        signature.bind(*args, **kwargs)
+        inspect.signature(_TABLE[name]).bind(*range(positional_count), **dict.fromkeys(keywords))
     except TypeError:
-        return None
-    return handler(*args, **kwargs)
+        return False
+    return True
 
 
 def _understands(*names: str, by_name: bool = False) -> Callable[[Handler], Handler]:
@@ -88,8 +93,7 @@ def _understands(*names: str, by_name: bool = False) -> Callable[[Handler], Hand
 
     def register(handler: Handler) -> Handler:
         for name in names:
-            bound = partial(handler, name) if by_name else handler
-            _TABLE[name] = bound, inspect.signature(bound)
+            _TABLE[name] = partial(handler, name) if by_name else handler
         return handler
 
     return register
@@ -100,24 +104,17 @@ def _understands(*names: str, by_name: bool = False) -> Callable[[Handler], Hand
 
 @_understands(
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "narrow", "select"),
-    *(
-        "transpose",
-        "t",
-        "permute",
-        "movedim",
-        "swapaxes",
-        "split",
-        "split_with_sizes",
-        "chunk",
-        "tensor_split",
-        "unbind",
-    ),
+    *("transpose", "t", "permute", "movedim", "swapaxes"),
+    *("split", "split_with_sizes", "chunk", "tensor_split", "unbind"),
     by_name=True,
 )
 def _rearrange(name: str, x: Virtual, /, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, Tensor | torch.dtype) for value in (*args, *kwargs.values())):
         return None
-    meta = getattr(x.meta, name)(*args, **kwargs)
+    try:
+        meta = getattr(x.meta, name)(*args, **kwargs)
+    except RuntimeError:  # a view may yet fit the real result of a softmax, which is contiguous
+        return None
     if meta is x.meta:
         return x
     if isinstance(meta, tuple):
@@ -214,7 +211,7 @@ def _detach(x: Virtual) -> Virtual:
 
 @_understands("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", by_name=True)
 def _new(name: str, x: Virtual, /, *args: Any, **kwargs: Any) -> Tensor | None:
-    return None if _is_dtensor(x) else getattr(x.empty(), name)(*args, **kwargs)
+    return None if _stands_for_dtensor(x) else getattr(x.empty(), name)(*args, **kwargs)
 
 
 @_understands("mul", "multiply")
@@ -264,7 +261,6 @@ def _times(x: Virtual, other: Any, divides: bool, per_token: bool = False) -> Va
         factor = torch.full(x.token_shape, number, dtype=torch.float32, device=tokens_device)
     elif _is_scale(x, other):
         factor = other.float().to(tokens_device).expand(x.meta.shape).select(x.axis, 0)
-        check_on_device(~(factor < 0).any(), "logitless cannot scale logits by a negative tensor; scale logits[...]")
         factor = 1 / factor if divides else factor.clone()
     else:
         return None
@@ -275,7 +271,7 @@ def _times(x: Virtual, other: Any, divides: bool, per_token: bool = False) -> Va
 def _is_scale(x: Virtual, other: Any) -> bool:
     if not _is_plain(other) or other.dtype not in _FLOATS or other.requires_grad or other.ndim > x.meta.ndim:
         return False
-    if _is_dtensor(x) or other.device != x.device and not (other.is_cpu and other.ndim == 0):
+    if _stands_for_dtensor(x) or other.device != x.device and not (other.is_cpu and other.ndim == 0):
         return False
     sizes = (1,) * (x.meta.ndim - other.ndim) + other.shape
     if sizes[x.axis] != 1 or any(n not in (1, m) for n, m in zip(sizes, x.meta.shape, strict=True)):
@@ -320,7 +316,7 @@ def _add_adapter(x: Virtual, other: Any) -> Virtual | None:
 
 @_understands("log_softmax", "softmax", by_name=True)
 def _normalize(name: str, x: Virtual, dim: Any, dtype: Any = None, *, _stacklevel: int = 3) -> Virtual | None:
-    if not _can_ask(x, dim, Form.LOGITS, Form.LOG_PROBS) or x.values.sign < 0:
+    if not _spans_vocabulary(x, dim, Form.LOGITS, Form.LOG_PROBS) or x.values.sign < 0:
         return None
     dtype = getattr(x.empty(), name)(-1, dtype=dtype).dtype  # autocast may raise it
     form = Form.PROBS if name == "softmax" else Form.LOG_PROBS
@@ -428,6 +424,8 @@ def _sum(name: str, x: Virtual, dim: Any = None, keepdim: bool = False, *, dtype
     if dtype not in (None, *_FLOATS) or dim is None and keepdim:
         return None
     if form in (Form.LOGITS, Form.LOG_PROBS):
+        if name == "nansum":  # it drops single entries, where one NaN spoils the op's whole row
+            return None
         wanted = {"mean_logit": True} | ({"logsumexp": True} if form is Form.LOG_PROBS else {})
         out: Any = x.passes.statistics(x, **wanted)
         sums = x.width * (out.mean_logit - out.logsumexp if form is Form.LOG_PROBS else out.mean_logit)
@@ -466,9 +464,13 @@ def _max(x: Virtual, dim: Any, keepdim: bool = False) -> Any:
     return top and torch.return_types.max(top if keepdim else (top[0].squeeze(x.axis), top[1].squeeze(x.axis)))
 
 
-def _can_ask(x: Virtual, dim: Any, *forms: Form) -> bool:
+def _spans_vocabulary(x: Virtual, dim: Any, *forms: Form) -> bool:
     """On a rank's own shard an operation means that shard alone, which the op does not compute."""
-    return x.is_vocabulary(dim) and x.values.form in forms and x.layout is not Layout.SHARD and not x.passes.hooked
+    return x.is_vocabulary(dim) and x.values.form in forms and x.layout is not Layout.SHARD
+
+
+def _can_ask(x: Virtual, dim: Any, *forms: Form) -> bool:
+    return _spans_vocabulary(x, dim, *forms) and not (x.passes.hooked or x.passes.exposed)
 
 
 def _can_rank(x: Virtual, dim: Any, k: Any) -> bool:
@@ -502,8 +504,8 @@ def _entries(x: Virtual, log_probs: Any, out: LogProbs) -> Tensor:
 
 
 def _ids(x: Virtual, ids: Any, shape: tuple[int, ...]) -> Tensor | None:
-    if _is_dtensor(x) and all(place.is_replicate() for place in getattr(ids, "placements", ())):
-        ids = ids.to_local() if hasattr(ids, "placements") else ids
+    if _stands_for_dtensor(x) and is_dtensor(ids) and all(place.is_replicate() for place in ids.placements):
+        ids = ids.to_local()
     return ids if _is_plain(ids) and (ids.dtype, ids.shape, ids.device) == (torch.int64, shape, x.device) else None
 
 
@@ -515,7 +517,7 @@ def _answer(x: Virtual, result: Tensor, dtype: torch.dtype | None = None) -> Ten
     """A new tensor, since the caller may change it in place and a pass serves several questions."""
     result = result if x.is_differentiated else result.detach()
     result = result.to(dtype or x.meta.dtype, memory_format=torch.contiguous_format, copy=True)
-    if not _is_dtensor(x):
+    if not _stands_for_dtensor(x):
         return result
     from torch.distributed.tensor import DTensor
 
@@ -529,7 +531,7 @@ def _is_plain(x: Any) -> bool:
 # The methods of a tensor-parallel head's DTensor logits
 
 
-def _is_dtensor(x: Virtual) -> bool:
+def _stands_for_dtensor(x: Virtual) -> bool:
     return x.layout in (Layout.DTENSOR_WHOLE, Layout.DTENSOR_SHARD)
 
 

@@ -155,8 +155,8 @@ class Virtual:
         """The head's token at each position, with strides like those of the logits."""
         rows = self.memory.rows
         device = self.values.head.hidden.device
-        flat = torch.arange(rows.total, device=device) if rows.index is None else rows.index
-        return flat.as_strided(self.token_shape, self._row_strides(), self._first_row())
+        flat = torch.arange(rows.total, device=device) if rows.index is None else rows.index.contiguous()
+        return flat.as_strided(self.token_shape, self._row_strides(), flat.storage_offset() + self._first_row())
 
     def empty(self) -> Tensor:
         """A tensor without entries, on which an operation shows the dtype and device of its result for nothing."""

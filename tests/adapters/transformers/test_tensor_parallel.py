@@ -107,6 +107,20 @@ def test_a_trainer_that_handles_dtensors():
     run_ranks(2, a_trainer_that_handles_dtensors)
 
 
+def slices_on_both_sides_of_to_local():
+    model, reference, expectation = split_and_whole("a DTensor")
+    ids = padded_batch(rank_device())["input_ids"]
+    with expectation, defer_logits(model, backend=BACKEND):
+        logits = model(ids).logits
+        for key in (slice(1, None), (slice(None), -1)):
+            wanted = reference(ids).logits.log_softmax(-1).gather(2, ids[..., None])[..., 0]
+            close(logits[key].to_local()[1:].logprobs(ids[key][1:]).log_probs, wanted[key][1:])
+
+
+def test_slices_on_both_sides_of_to_local():
+    run_ranks(2, slices_on_both_sides_of_to_local)
+
+
 def transformers_own_style():
     from transformers.distributed.tensor_parallel import ColwiseParallel
 

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from logitless import LogProbs, Teacher
-from logitless.ops.dtensors import is_dtensor
-from logitless.ops.teacher import WEIGHT_CHECKS
+from logitless.ops.teacher import check_unchanged
 
 _SKIPPED = -100  # Transformers' own mark, whatever ignore_index is
 _TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
@@ -151,9 +150,8 @@ def _text_positions(positions: Any, labels: Tensor) -> Tensor | None:
 
 def _to(device: torch.device, value: Any) -> Any:
     if isinstance(value, Teacher):
-        is_passed_on = value.weight.device == device and not is_dtensor(value.weight)
-        if not is_passed_on and (check_unchanged := WEIGHT_CHECKS.get(value.weight)):
-            check_unchanged()  # the op will see only a copy or a shard
+        if value.weight.device != device:  # the op will see only a copy
+            check_unchanged(value)
         return replace(value, **{name: _to(device, field) for name, field in vars(value).items()})
     return value.to(device) if isinstance(value, Tensor) else value
 

@@ -20,6 +20,7 @@ from logitless._hosts.obstacles import why_module_needs_logits
 from logitless._hosts.options import SETTINGS, PatchReport, checked_options
 from logitless._hosts.replaced import origin, replaced
 from logitless.ops import checks
+from logitless.ops.dtensors import is_dtensor
 
 from ._model import causal_lm
 from ._smoothing import fuse_label_smoother
@@ -222,7 +223,7 @@ def _why_unfused(lm: Any) -> str | None:
     if (forward := origin(type(lm).forward)).startswith("liger_kernel."):
         return f"its forward is {forward}"
     for weight in head.parameters():
-        if type(weight) is not nn.Parameter and not hasattr(weight, "placements"):
+        if type(weight) is not nn.Parameter and not is_dtensor(weight):
             return f"its output layer's weight is a {type(weight).__name__}, not a plain tensor"
         if weight.dtype not in checks.FLOATS:
             return f"its output layer's weight is in {weight.dtype}"
