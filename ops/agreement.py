@@ -16,9 +16,9 @@ _SAMPLED_TOKENS, _SAMPLED_COLUMNS = 64, 32
 _HIDDEN_TOLERANCE = 0.25
 
 _DISAGREE = (
-    "group: the ranks disagree about this call. All must pass the same hidden states, labels, mask, temperature, ids "
-    "and options, and differ only in their rows of weight and bias. Is group the vocab-parallel group? Under FSDP "
-    "the ranks hold different tokens: pass weight.full_tensor(grad_placements=[Partial('avg')])"
+    "group: the ranks disagree about this call. They may differ only in their rows of weight and bias. Is group the "
+    "vocab-parallel group? Under FSDP the ranks hold different tokens: pass "
+    "weight.full_tensor(grad_placements=[Partial('avg')])"
 )
 _UNEQUAL_SHARDS = "weight: the ranks hold different numbers of rows. Pad them to one size, and pass vocab_size"
 

@@ -209,8 +209,11 @@ def check_id_list(name: str, ids: Tensor, labels: Tensor, limit: int) -> None:
 
 
 def check_on_device(all_valid: Tensor, message: str) -> None:
-    """Raises on the CPU. On a GPU it is an asynchronous assertion, so that the host does not wait."""
-    torch._assert_async(all_valid, message)
+    """Raises on the CPU. On a GPU it is an asynchronous assertion, so that the host does not wait.
+
+    CUDA refuses a longer message even if all is valid. It is cut on the CPU too, so that the tests there see the same.
+    """
+    torch._assert_async(all_valid, message[:254])
 
 
 NO_FORWARD_MODE = "logitless has no forward-mode derivative. Differentiate with backward"

@@ -415,8 +415,9 @@ def precision_of(dtype: torch.dtype, options: Options) -> int:
 
 
 def compensation_of(card: Card, h: int, precision: int) -> float | None:
-    """Hopper's tensor cores truncate their sums. In 16 bits, up to H = 4096, that loses too little to make up for."""
-    return 1 + card.tiles.shrinkage * h if card.tiles.shrinkage and (h > 4096 or precision > 1) else None
+    """Hopper's tensor cores truncate their sums. At a small H that loses too little to make up for."""
+    is_large = h > (4096 if precision == 1 else 1536)
+    return 1 + card.tiles.shrinkage * h if card.tiles.shrinkage and is_large else None
 
 
 def _encoded_bytes(problem: Problem, scan: Scan) -> int:

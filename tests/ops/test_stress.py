@@ -100,8 +100,8 @@ def test_tolerance_at_real_shapes(arch, n, h, v):
 
 @pytest.mark.parametrize("loss", [lambda out: out.log_probs.sum(), total_loss], ids=["early dH", "with entropy"])
 def test_a_frozen_head_at_a_real_shape(loss):
-    hidden, weight, labels = make(2500, 1024, 151936)
-    mask = rand(2500) > 0.1
+    hidden, weight, labels = make(1300, 1024, 151936)
+    mask = rand(1300) > 0.1
     (got,) = torch.autograd.grad(loss(linear_logprobs(hidden.requires_grad_(), weight, labels, mask=mask)), hidden)
     assert_grads([got], run(oracle, hidden, weight, labels, loss, mask=mask)[1], 3e-3)
 

@@ -356,10 +356,12 @@ def test_accelerate_unwraps_its_autocast_and_leaves_the_patch(patch_first, devic
         accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    loss, _, made_logits = step(pickle.loads(pickle.dumps(model)), batch)
-    close(loss, wanted)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        loss, _, made_logits = step(twin, batch)
+        close(loss, wanted)
+        assert not made_logits
     unpatch(model)
-    assert not made_logits and step(model, batch)[2]
+    assert step(model, batch)[2]
 
 
 @pytest.mark.parametrize("patch_first", [True, False])

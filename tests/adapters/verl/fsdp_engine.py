@@ -60,7 +60,9 @@ def checkpoint(model, tied):
     architecture, settings = MODELS[model]
     model_class, folder = getattr(transformers, architecture), tempfile.TemporaryDirectory()
     torch.manual_seed(0)
-    model_class(model_class.config_class(tie_word_embeddings=tied, **settings)).save_pretrained(folder.name)
+    model = model_class(model_class.config_class(tie_word_embeddings=tied, **settings))
+    with mock.patch("torch.distributed.is_initialized", lambda: False):  # or else only rank 0 would save its own
+        model.save_pretrained(folder.name)
     return folder
 
 

@@ -79,6 +79,7 @@ class _Patch:
         lm = self.lm
         self.methods = {"forward": _Forward(self, "forward")}
         self.methods["_replicate_for_data_parallel"] = _Replicate(self, "_replicate_for_data_parallel")
+        self.methods["__getstate__"] = _GetState(self, "__getstate__")
         if self.without_labels:
             self.methods["generate"] = _Generate(self, "generate")
         if "_original_forward" in vars(lm):  # Accelerate's unwrap_model follows __wrapped__ until it finds this
@@ -155,6 +156,15 @@ class _Generate(_Method):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self.state, "is_generating", True):
             return self.stock(*args, **kwargs)
+
+
+class _GetState(_Method):
+    def __call__(self) -> Any:
+        """Accelerate up to 1.15 binds the `forward` that it unwraps, and a bound method is copied by name alone."""
+        attributes = vars(self.state.lm)
+        if isinstance(forward := getattr(attributes.get("forward"), "__func__", None), _Forward):
+            attributes["forward"] = forward
+        return self.stock()
 
 
 class _Replicate(_Method):
