@@ -2,8 +2,10 @@
 
 Rounding both operands gives a logit an error whose variance is (|h|²·step_w² + step_h²·|w|²) / 12. What that does to a
 token's log-prob is the relative error of its sum over all rows but the label, times 1 − p[label]. So a token redoes
-its heaviest tiles until the others' deviation is a tenth of `tolerance`. The margin is that wide because rows that are
-alike share the error of h, which then does not average out.
+its heaviest tiles until the others' deviation is a tenth of `tolerance`.
+
+That treats the errors as independent. But rows that are alike share the error of h, which then does not average out.
+So the same choice also holds that part, summed plainly over the tiles, to a fifth of `tolerance`.
 """
 
 from typing import NamedTuple
@@ -18,9 +20,11 @@ from ..constants import SLOT_MULTIPLE, ceil_div
 from ..forward.reduction import TileSums
 from ..launcher import Launcher
 from ..matmul.work_list import STRIP_ROWS, Strip, reserve_strips, write_strips, zeroed_work_list
-from ..numerics import ABSENT, INTERPRETED, LN_2, LOG2_E
+from ..numerics import ABSENT, INTERPRETED, LN_2, LOG2_E, dot
 from ..packing import Slots
 from .quantize import Quantized
+
+_SAMPLED_ROWS = tl.constexpr(32)  # of each tile
 
 
 @triton.jit
@@ -29,22 +33,53 @@ def _typical(x: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.sum(x, 0) / count, tl.max(x, 0) / 2)
 
 
+@triton.jit
+def _shared_part(
+    matrix: tl.tensor, first: tl.tensor, vocab_rows: tl.tensor, h: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """How much of a row's length it shares with the others of its tile, from the cosines within a sample.
+
+    If that is ρ, the mean squared cosine exceeds that of unrelated rows, 1 / H, by ρ⁴.
+    """
+    i = tl.arange(0, _SAMPLED_ROWS)
+    row = (first + i * (WIDTH // _SAMPLED_ROWS)).to(tl.int64)[:, None]
+    gram = tl.zeros([_SAMPLED_ROWS, _SAMPLED_ROWS], tl.int32)
+    for start in range(0, h, 256):
+        column = start + tl.arange(0, 256)[None, :]
+        x = tl.load(matrix + row * h + column, mask=(row < vocab_rows) & (column < h), other=0)
+        gram = dot(x, tl.trans(x), gram)
+    products, is_diagonal = gram.to(tl.float32), i[:, None] == i[None, :]
+    inverse = 1 / tl.maximum(tl.sum(tl.where(is_diagonal, products, 0), 1), 1)
+    squares = tl.where(is_diagonal, 0, products * products * inverse[:, None] * inverse[None, :])
+    mean = tl.sum(tl.sum(squares, 1), 0) / (_SAMPLED_ROWS * (_SAMPLED_ROWS - 1))
+    # The margins keep this at 0 on random data, despite the noise of this sample and of the mean row's.
+    return tl.sqrt(tl.sqrt(tl.maximum(mean - 1.3 / h - 4e-5, 0)))
+
+
 @triton.jit(do_not_specialize=["first_tile", "vocab_rows"])
 def _tile_noise(
-    step: tl.tensor, norm: tl.tensor, out: tl.tensor, first_tile: tl.int32, vocab_rows: tl.int32, WIDTH: tl.constexpr
+    matrix: tl.tensor,
+    step: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    first_tile: tl.int32,
+    vocab_rows: tl.int32,
+    h: int,
+    WIDTH: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * WIDTH
     row, count = first + tl.arange(0, WIDTH), tl.minimum(vocab_rows - first, WIDTH)
-    steps, at = tl.load(step + row, mask=row < vocab_rows, other=0), out + 2 * (first_tile + tl.program_id(0))
+    steps, at = tl.load(step + row, mask=row < vocab_rows, other=0), out + 3 * (first_tile + tl.program_id(0))
     tl.store(at, _typical(steps * steps, count))
     tl.store(at + 1, _typical(tl.load(norm + row, mask=row < vocab_rows, other=0), count))
+    tl.store(at + 2, _shared_part(matrix, first, vocab_rows, h, WIDTH))
 
 
 def tile_noise(launch: Launcher, weight: Quantized, first_row: int, out: Tensor) -> None:
-    """Fills these rows' part of `out`, [tiles, 2], with each tile's step_w² and |w|²."""
-    rows, width = weight.operand.matrix.shape[0], launch.tiles.n
-    arguments = weight.operand.scale, weight.norm, out, first_row // width, rows
-    launch(_tile_noise, (ceil_div(rows, width),), *arguments, WIDTH=width)
+    """Fills these rows' part of `out`, [tiles, 3], with each tile's step_w², |w|² and `_shared_part`."""
+    matrix, width = weight.operand.matrix, launch.tiles.n
+    arguments = matrix, weight.operand.scale, weight.norm, out, first_row // width, *matrix.shape
+    launch(_tile_noise, (ceil_div(len(matrix), width),), *arguments, WIDTH=width)
 
 
 @triton.jit(do_not_specialize=["first_slot", "n", "tile_count", "ragged_tile"])
@@ -73,8 +108,8 @@ def _choose_tiles(
         real, rate, step = tile < tile_count, tl.load(slots.rate + first_slot + slot), tl.load(hidden_step + slot)
         at = tile.to(tl.int64) * stride + slot
         m, s = tl.load(sums.m + at, mask=real, other=ABSENT), tl.load(sums.s + at, mask=real, other=0)
-        of_weight = tl.load(hidden_norm + slot) * tl.load(noise + 2 * tile, mask=real, other=0)
-        of_hidden = step * step * tl.load(noise + 2 * tile + 1, mask=real, other=0)
+        of_weight = tl.load(hidden_norm + slot) * tl.load(noise + 3 * tile, mask=real, other=0)
+        of_hidden = step * step * tl.load(noise + 3 * tile + 1, mask=real, other=0)
         deviation = tl.sqrt((of_weight + of_hidden) * (1 / 12)) * logit_scale
 
         exponent = (m - tl.max(m, 0, keep_dims=True)) * rate
@@ -82,8 +117,11 @@ def _choose_tiles(
         allowed = tl.sum(peak * s, 0, keep_dims=True) * tolerance
         # The error of the tile's greatest term. Where sigma nears 1, exp is far from linear, and the tail decides.
         error = tl.maximum(sigma * peak, (tl.exp2(exponent + sigma * (8 * LOG2_E)) - peak) * (1 / 20)) * (10 / allowed)
-        # A tile's cost is its share of the variance allowed, or of the bias: noise raises a sum by sigma² / 2.
-        cost = tl.maximum(error * error, sigma * sigma * peak * (1 / allowed)) * s
+        shared = tl.sqrt(of_hidden * (1 / 12)) * tl.load(noise + 3 * tile + 2, mask=real, other=0) * logit_scale
+        # A tile's cost is its share of the variance allowed, of the shared error, or of the bias: noise raises a sum by
+        # sigma² / 2.
+        plain = tl.maximum(sigma * sigma, shared * rate * LN_2 * 5)
+        cost = tl.maximum(error * error, plain * peak * (1 / allowed)) * s
 
         # Bisects for the greatest cost below which all tiles together are affordable.
         low, high = tl.full([1, SLOTS], -LOG2_TILES, tl.float32), tl.zeros([1, SLOTS], tl.float32)

@@ -55,7 +55,7 @@ def _scan_exactly(launch: Launcher, head: Head, work: Workspace, chunk: slice, p
 def _screen(launch: Launcher, plan: Plan, head: Head, work: Workspace, chunk: slice, parts: list[slice]) -> None:
     """All tiles in int8, and then those that each token needs, exactly."""
     options, slots, tile_count = work.options, work.slots, work.tile_sums.m.shape[0]
-    mean, noise = mean_row(head.weights[0]), slots.rate.new_empty((tile_count, 2))
+    mean, noise = mean_row(head.weights[0]), slots.rate.new_empty((tile_count, 3))
     hidden = quantize(launch, head.hiddens[0], mean, False, slots, chunk)
     unscaled = hidden.operand if plan.scales_late else None
     hiddens = [hidden.operand if unscaled is None else unscaled._replace(scale=None, shift=None)]

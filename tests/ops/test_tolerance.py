@@ -73,6 +73,13 @@ def test_the_bound_holds_for_every_token(seed, h, tolerance, spread, head, a_lar
     assert_within_tolerance(hidden * spread, weight, labels, tolerance, temperature=temperature)
 
 
+def test_the_bound_holds_where_rows_are_alike():
+    """Their errors from h add up. With no one row standing out, nothing else would have their tiles redone."""
+    hidden, weight, labels = make((128,), H, 8192)
+    shared = make((2,), H, seed=3)[1][torch.arange(8192, device=DEVICE) // 4096]
+    assert_within_tolerance(hidden.bfloat16(), (shared + 0.1 * weight).bfloat16(), labels, 0.01)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("way", ["kept", "recomputed", "sparse", "one pass"])
 def test_with_every_option_that_it_serves(dtype, way):
