@@ -209,6 +209,7 @@ def test_two_thousand_steps_neither_compile_nor_grow(monkeypatch):
 
 def extra_memory(function):
     """The peak beyond what was there before and what the call returns."""
+    settled_memory()
     torch.cuda.reset_peak_memory_stats()
     result = function()
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

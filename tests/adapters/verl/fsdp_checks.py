@@ -26,6 +26,8 @@ from tests.adapters.verl.fsdp_engine import add_images, build_engine
 from tests.support.limits import limits
 from tests.support.ranks import rank_device
 
+torch.backends.cudnn.allow_tf32 = False  # or a vision model's convolution rounds the gradients that are compared
+
 LOG_LINE = "logitless now computes the log-probs of verl's FSDP engine"
 PATCHED = ("forward_step", "_build_module", "_build_fsdp_module")
 
