@@ -309,7 +309,7 @@ _FORWARD, _STEP, *_ = _CORE
 _ITERATION = replace(
     _STEP,
     name="iteration",
-    title="An RL iteration: two forward passes and a step",
+    title="RL iteration: two forwards and a step",
     group="rl",
     targets=Targets({}, _step_memory),
     forwards_before=2,

@@ -1,4 +1,4 @@
-"""The manual's `python` blocks run, its links lead somewhere, and its figures are those of the stored run."""
+"""The manual's `python` blocks run, its links lead somewhere, and its figures are those of the stored runs."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from logitless.bench._results import load
 from logitless.bench._studies import STUDIES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "bench/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def text(page):
@@ -36,10 +36,17 @@ def test_snippets_run(page, monkeypatch):
     assert len(names) > 1
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", text(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text(page))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_distillation_example_learns():
@@ -49,68 +56,25 @@ def test_distillation_example_learns():
     assert losses[-1] < losses[0] / 4
 
 
-NAMES = {
-    "`linear_logprobs`": "logitless",
-    "`linear_token_loss`": "logitless, one pass",
-    "Liger": "liger",
-    "TRL": "trl",
-    "verl fused": "verl-fused",
-    "verl unfused": "verl-unfused",
-    "torch.compile, with full logits": "torch.compile",
-    "PyTorch": "torch",
-    "Megatron": "megatron",
-}
+def stored_cells(*names):
+    paths = [ROOT / f"docs/runs/{name}.json" for name in names] or ROOT.glob("docs/runs/*.json")
+    return [cell for path in paths for cell in load(path).cells if cell.ms and cell.peak_mib is not None]
 
 
-@pytest.fixture(scope="module")
-def published():
-    return load(ROOT / "docs/benchmarks.json")
+def milliseconds(cell):
+    return f"{cell.ms:.{1 if cell.ms < 100 else 0}f} ms"
 
 
-def stored_cell(run, shape_name, case, row_name):
-    contender = NAMES.get(row_name, row_name)
-    if contender == "logitless, one pass":
-        case, contender = "one-pass" if case == "step" else f"{case}-one-pass", "logitless"
-    shape = next(cell.shape for cell in run.cells if cell.shape.name == shape_name)
-    return run.find(shape, case, contender)
-
-
-def tables(page, corner):
-    """The tables whose head starts with `corner`, as lists of rows without the rule under the head."""
-    for found in re.findall(rf"^{re.escape(corner)}.*\n(?:\|.*\n)+", text(page), re.MULTILINE):
-        head, _, *rows = ([entry.strip() for entry in line.split("|")[1:-1]] for line in found.splitlines())
-        yield [head, *rows]
-
-
-def test_the_readme_has_the_figures_of_the_stored_run(published):
-    ((_, *rows),) = tables(ROOT / "README.md", "| | Forward | Forward + backward |")
-    assert len(rows) >= 6
-    for name, forward, step, memory in rows:
-        cell = stored_cell(published, "A", "step", name)
-        assert (step, memory) == (f"{cell.ratio:.2f}", f"{cell.peak_mib / 1024:.1f} GiB"), name
-        if cell.case == "step":
-            assert forward == f"{stored_cell(published, 'A', 'forward', name).ratio:.2f}", name
-    readme = " ".join(text(ROOT / "README.md").split())
-    assert f"one {published.hardware.name.split()[1]}" in readme and f"{cell.shape.tokens} tokens" in readme
-
-
-def test_each_time_with_a_memory_on_the_benchmarks_page_is_from_a_stored_run():
-    cells = [cell for path in ROOT.glob("docs/**/*.json") for cell in load(path).cells if cell.ms and cell.peak_mib]
-    stored = {f"{cell.ms:.{1 if cell.ms < 100 else 0}f} ms, {cell.peak_mib / 1024:.1f} GiB" for cell in cells}
-    shown = re.findall(r"[\d.]+ ms, [\d.]+ GiB", text(ROOT / "docs/benchmarks.md"))
+@pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
+def test_each_time_with_a_memory_is_from_a_stored_run(page):
+    stored = {(milliseconds(cell), f"{cell.peak_mib / 1024:.1f} GiB") for cell in stored_cells()}
+    shown = re.findall(r"([\d.]+ ms)(?:,| and) ([\d.]+ GiB)", text(ROOT / page))
     assert shown and set(shown) <= stored
 
 
-def test_skip_mass_has_the_figures_of_its_runs():
-    ((_, *rows),) = tables(ROOT / "docs/skip-mass.md", "| Run | H |")
-    for name, _, *figures in rows:
-        run = load(ROOT / f"docs/runs/{name.strip('`')}.json")
-        off, *on = (
-            run.find(run.cells[0].shape, case, "logitless") for case in ("sparse-off", "sparse-0.001", "sparse")
-        )
-        assert figures == [f"{off.ratio:.2f}", *(f"{cell.ratio:.2f} ({cell.work_kept:.2f})" for cell in on)], name
-    careful, fast = (figure.split()[0] for figure in rows[0][3:])
-    assert f"takes **{fast}**" in text(ROOT / "README.md") and f"takes {careful}," in text(ROOT / "README.md")
+def test_the_speed_options_have_the_times_of_their_run():
+    shown = re.findall(r"[\d.]+ ms", text(ROOT / "docs/speed-options.md"))
+    assert shown and set(shown) <= {milliseconds(cell) for cell in stored_cells("real")}
 
 
 def test_the_suites_page_names_every_case_study_and_peer():

@@ -7,5 +7,5 @@ from .ops.teacher import Teacher
 from .ops.token_loss import linear_token_loss
 from .ops.warn import FallbackWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FallbackWarning", "LogProbs", "Teacher", "defer_logits", "linear_logprobs", "linear_token_loss"]
