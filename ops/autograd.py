@@ -57,7 +57,7 @@ class _TwoPasses(torch.autograd.Function):
         """`leaves` are the differentiable inputs, which autograd has to see."""
         inputs, options, needs, group, sink = call
         plan = plan_for(inputs, options, needs, "eager")
-        held = run.Held(plan, inputs.hidden.device) if plan.kept_bytes else None
+        held = run.hold_for(plan, inputs.hidden.device)
         outputs = run.forward(plan, inputs, options, group, held)
         save(ctx, inputs, outputs)
         ctx.call = plan, options, needs, group, sink, held

@@ -146,7 +146,10 @@ class Plan:
         return "early dH" if self.schedule is Schedule.EARLY_DH else "slabs"
 
     def gradient_source(self, upstream: Upstream) -> Literal["pins", "early dH", "slabs"]:
-        """The one decision that waits for backward, where it shows which outputs the loss has used."""
+        """The one decision that waits for backward, where it shows which outputs the loss has used.
+
+        After a backward that could not use the early dH, the next forward of that kind leaves it out.
+        """
         if only_pins(upstream):
             return "pins"
         more = upstream.entropy, upstream.mean_logit, upstream.picked

@@ -12,7 +12,7 @@ from ..kernels.statistics import Upstream
 from . import reference
 from .collectives import gather_hidden
 from .merge import empty_outputs
-from .plan import Plan, ReferencePlan
+from .plan import Plan, ReferencePlan, Schedule
 from .torch_private import retains_graph
 from .types import Gradients, Group, Inputs, Needs, Options, Outputs, Saved
 
@@ -50,6 +50,17 @@ class Held:
         # A CUDA graph of backward alone can be replayed many times for one forward, if autograd retains its own graph.
         is_replayed = self.device.type == "cuda" and retains_graph() and torch.cuda.is_current_stream_capturing()
         return None if is_replayed else value
+
+
+# The kinds of call whose last backward had no use for the early dH, as under an entropy bonus.
+_early_dh_was_unused: set[Options] = set()
+
+
+def hold_for(plan: Plan | ReferencePlan, device: torch.device) -> Held | None:
+    """None if forward is to keep nothing. The early dH costs a matmul, so it is left out while it goes unused."""
+    if isinstance(plan, Plan) and plan.schedule is Schedule.EARLY_DH and plan.options in _early_dh_was_unused:
+        return None
+    return Held(plan, device) if plan.kept_bytes else None
 
 
 @functools.cache
@@ -90,8 +101,11 @@ def backward(
     given, kept = inputs[: len(needs)], None if held is None else held.take()
     if inputs.token_count == 0:
         return Gradients(*[x.new_zeros(x.shape) if need else None for x, need in zip(given, needs, strict=True)])  # type: ignore[union-attr]
-    if isinstance(plan, Plan) and plan.gradient_source(upstream) != plan.kept_for:
-        kept = None
+    if isinstance(plan, Plan):
+        is_unused = plan.gradient_source(upstream) != plan.kept_for
+        kept = None if is_unused else kept
+        if plan.schedule is Schedule.EARLY_DH:
+            (_early_dh_was_unused.add if is_unused else _early_dh_was_unused.discard)(plan.options)
     if kept is None:  # backward then needs memory of its own
         Held.make_room(inputs.hidden.device, plan.kept_bytes or plan.allowance, plan.allowance)
     inputs = gather_hidden(inputs, options, group)

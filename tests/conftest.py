@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from logitless.ops import run
 from logitless.ops.warn import warn_once
 from tests.support.limits import SMALLEST, limits
 
@@ -50,6 +51,12 @@ def small_budgets():
 def fresh_warnings():
     """Each test hears the warnings that a process gives only once."""
     warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def no_last_step():
+    """A frozen head's forward goes by the last backward, which must not be another test's."""
+    run._early_dh_was_unused.clear()
 
 
 @pytest.fixture(autouse=True)

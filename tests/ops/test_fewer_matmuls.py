@@ -67,6 +67,18 @@ def test_a_frozen_head(dtype, options, loss):
     assert_same_bits(first, second)
 
 
+@pytest.mark.parametrize("tolerance", [0.0, 0.01])
+def test_a_frozen_heads_bits_do_not_depend_on_the_last_steps_loss(tolerance):
+    hidden, weight, labels = make((N,), v=V, dtype=torch.bfloat16)
+    options, found = {"memory_budget": 2 * 128 * V, "backend": "fused", "tolerance": tolerance}, []
+    with limits(least_chunk=128, least_screened=(0, 0)):
+        for loss in clipped, weighted_loss, weighted_loss, clipped, clipped:
+            out = linear_logprobs(hidden.requires_grad_(), weight, labels, **options)
+            found.append((out.log_probs, out.entropy, *torch.autograd.grad(loss(out), hidden)))
+    assert_same_bits(found[1], found[2])
+    assert_same_bits(found[3], found[4])
+
+
 def test_a_frozen_head_with_bans_an_overflow_and_a_confident_token():
     hidden, weight, labels = make((N,), v=V, dtype=torch.bfloat16)
     hidden[3] = 12 * weight[labels[3]]

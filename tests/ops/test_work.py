@@ -42,6 +42,10 @@ def two_passes(*args, upstream=1.0, **options):
     (linear_logprobs(*args, **options).log_probs * upstream).sum().backward()
 
 
+def entropy_bonus(*args, **options):
+    linear_logprobs(*args, **options).entropy.sum().backward()
+
+
 def one_pass(*args, upstream=1.0, **options):
     linear_token_loss(*args, lambda out, g: out.log_probs * g, torch.ones(N) * upstream, **options)[0].backward()
 
@@ -74,7 +78,9 @@ def test_a_frozen_head_takes_two_matmuls_unless_another_field_has_gradient(matmu
     with limits(slab=128 * 1024, least_chunk=128):  # half of the logits fit
         assert matmuls(two_passes, frozen=True, v=1024) == 2
         assert matmuls(two_passes, frozen=True, v=1024, mask=torch.arange(N) < 128) == 1
-        assert matmuls(lambda *a, **k: linear_logprobs(*a, **k).entropy.sum().backward(), frozen=True, v=1024) == 4
+        # Forward cannot see the loss, so it goes by the last step's.
+        steps = [entropy_bonus, entropy_bonus, two_passes, two_passes]
+        assert [matmuls(step, frozen=True, v=1024) for step in steps] == [4, 3, 3, 2]
 
 
 @only_fused
