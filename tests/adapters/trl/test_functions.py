@@ -20,6 +20,14 @@ TOKENS, WIDTH, VOCAB = 20, 32, 150
 EVERY_OUTPUT = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
+@pytest.fixture
+def shown():
+    """Our lines that reach Transformers' handler, with logging as a user finds it."""
+    lines, handler = [], logging.getLogger("transformers").handlers[0]
+    with mock.patch.object(handler, "emit", lambda record: lines.append(record.getMessage())):
+        yield lines
+
+
 def head(tokens=TOKENS, vocab=VOCAB, dtype=torch.float32, seed=0):
     torch.manual_seed(seed)
     tensors = torch.randn(tokens, WIDTH), 0.4 * torch.randn(vocab, WIDTH), torch.randn(vocab)
@@ -213,15 +221,15 @@ def test_with_tolerance_every_pass_has_the_same_bits(softcap):
         ("sampling mask has more than 4096", torch.float32, 1.0, 4097),
     ],
 )
-def test_falls_back_with_one_warning(reason, dtype, scale, support, caplog):
+def test_falls_back_with_one_warning(reason, dtype, scale, support, shown):
     tensors = head(tokens=2, vocab=4100, dtype=dtype)
     support_ids = top_ids(*tensors, support) if support else None
     targets = top_ids(*tensors, 1)[:, 0]
     enable()
-    with caplog.at_level(logging.INFO, "logitless"), pytest.warns(FallbackWarning, match=reason) as caught:
+    with pytest.warns(FallbackWarning, match=reason) as caught:
         for _ in range(2):
             assert_log_probs_as_stock(tensors, targets, scale=scale, support_ids=support_ids)
-    assert len(caught) == 1 and not caplog.messages
+    assert len(caught) == 1 and not shown
 
 
 def test_scores_of_any_width_leave_the_log_probs_as_the_old_ones():
@@ -261,15 +269,14 @@ def test_the_divergence_falls_back():
     assert_same(got, divergence(STOCK_DIVERGENCE, student, teacher, teacher_scale=0.0), student)
 
 
-def test_logs_one_line_when_it_takes_effect(caplog):
+def test_logs_one_line_when_it_takes_effect(shown):
     tensors = head()
-    with caplog.at_level(logging.INFO, "logitless.adapters.trl"):
-        enable(skip_mass=0.5)
-        enable(backend="unfused")
-        assert not caplog.messages
-        for _ in range(2):
-            log_probs(utils._ChunkedLogProbFunction, tensors, top_ids(*tensors, 1)[:, 0])
-    assert caplog.messages == ["logitless computes TRL's log-probs without logits, backend='unfused'"]
+    enable(skip_mass=0.5)
+    enable(backend="unfused")
+    assert not shown
+    for _ in range(2):
+        log_probs(utils._ChunkedLogProbFunction, tensors, top_ids(*tensors, 1)[:, 0])
+    assert shown == ["logitless computes TRL's log-probs without logits, backend='unfused'"]
     assert utils._ChunkedLogProbFunction.stock is STOCK_LOG_PROBS
 
 

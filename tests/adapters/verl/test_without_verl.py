@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from logitless.adapters.verl import _fsdp, _megatron, linear_cross_entropy
+from logitless.adapters.verl import _fsdp, _megatron, _request, linear_cross_entropy
 from tests.support.cases import make
 from tests.support.oracle import oracle
 
@@ -118,3 +118,12 @@ def test_only_a_job_that_builds_an_engine_without_its_seam_is_refused(tmp_path):
 def test_a_verl_without_engines_fails_the_import(tmp_path):
     job = _run_with_verl(tmp_path, {"__init__.py": "__version__ = '9.0'"}, "import verl, logitless.adapters.verl")
     assert "RuntimeError: logitless does not fit verl 9.0: it needs the module verl." in job.stderr
+
+
+def test_a_misspelt_option_is_refused_and_verls_own_are_not():
+    def options(**given):
+        return _request.Options.of(SimpleNamespace(model_config=SimpleNamespace(fused_kernel_options=given)))
+
+    assert options(impl_backend="torch", tolerance=0.01).of_op == {"tolerance": 0.01}
+    with pytest.raises(TypeError, match="no entry tolerence. Did you mean logitless's tolerance"):
+        options(tolerence=0.01)

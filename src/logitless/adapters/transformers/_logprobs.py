@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, overload
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from logitless import LogProbs, Teacher
 from logitless._hosts.linear_head import HeadCall
 from logitless._hosts.logits import DeferredLogits
+from logitless.adapters._log import transformers_logger
 
 from ._batch import FORCED_INPUTS, Batch
 from ._model import causal_lm
@@ -19,7 +19,6 @@ from ._model import causal_lm
 Result = TypeVar("Result")
 
 _FROM_MODEL = ("bias", "logit_scale", "softcap", "group", "sequence_parallel", "low_rank")
-_logger = logging.getLogger(__package__)
 
 
 @overload
@@ -110,4 +109,4 @@ def _with_aux_loss(out: LogProbs, outputs: Any) -> LogProbs:
 
 @functools.cache
 def _announce(model_name: str) -> None:
-    _logger.info("logitless scores %s without logits", model_name)
+    transformers_logger.info("logitless scores %s without logits", model_name)

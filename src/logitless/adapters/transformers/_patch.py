@@ -5,7 +5,6 @@ No forward and no loss is copied. The model's own loss, or the trainer's, runs o
 
 import functools
 import inspect
-import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from logitless._hosts.linear_head import DATA_PARALLEL, HeadCall, warn_bypassed,
 from logitless._hosts.obstacles import why_module_needs_logits
 from logitless._hosts.options import SETTINGS, PatchReport, checked_options
 from logitless._hosts.replaced import origin, replaced
+from logitless.adapters._log import transformers_logger
 from logitless.ops import checks
 from logitless.ops.dtensors import is_dtensor
 
@@ -29,9 +29,6 @@ _OPTIONS = (*SETTINGS, "vocab_size")
 _STATE = "_logitless_patch"
 _CACHES = ("past_key_values", "cache_params")
 _STOCK_LOSS = "transformers.loss.loss_utils.ForCausalLMLoss"
-# Under Transformers' own logger, which has a handler.
-_logger = logging.getLogger("transformers.logitless")
-_logger.setLevel(logging.INFO)
 
 
 def patch(model: nn.Module, *, without_labels: bool = False, **options: Any) -> PatchReport:
@@ -202,7 +199,7 @@ def _announce(call: HeadCall | None) -> None:
 
 @functools.cache
 def announce_once() -> None:
-    _logger.info("logitless computes the model's loss without logits")
+    transformers_logger.info("logitless computes the model's loss without logits")
 
 
 def _warn_if_training(lm: Any) -> None:

@@ -6,7 +6,6 @@ TRL has already shifted the labels, flattened the tokens, and read the scale and
 import contextlib
 import functools
 import inspect
-import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,13 +13,13 @@ import torch
 from torch import Tensor
 
 from logitless import Teacher, linear_logprobs
+from logitless.adapters._log import transformers_logger
 from logitless.adapters._obstacles import defaults_of, why_unknown
 from logitless.ops.arguments import MAX_IDS
 from logitless.ops.checks import FLOATS
 from logitless.ops.logprobs import OPTION_DEFAULTS
 from logitless.ops.warn import warn_fallback, warn_once
 
-_logger = logging.getLogger(__package__)
 _OUTPUTS = {"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"}  # what `outputs` may name
 
 
@@ -73,7 +72,7 @@ class _Function:
         if not self.announced:
             self.announced = True
             chosen = [f", {name}={value!r}" for name, value in options.items() if value != OPTION_DEFAULTS[name]]
-            _logger.info("logitless computes TRL's %s without logits%s", self.what, "".join(chosen))
+            transformers_logger.info("logitless computes TRL's %s without logits%s", self.what, "".join(chosen))
 
 
 class LogProbFunction(_Function):

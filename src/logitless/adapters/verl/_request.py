@@ -1,5 +1,6 @@
 """What verl wants from one micro-batch's logits, and how the op gives it. Both engines use this."""
 
+import difflib
 import functools
 from typing import Any, NamedTuple
 
@@ -29,6 +30,10 @@ class Options(NamedTuple):
     @staticmethod
     def of(engine: Any) -> "Options":
         given = engine.model_config.fused_kernel_options or {}
+        ours = (*SETTINGS, "score_prompts")
+        for name in given.keys() - ours:  # verl has entries of its own there, so only a near miss is an error
+            for meant in difflib.get_close_matches(name, ours, n=1, cutoff=0.8):
+                raise TypeError(f"fused_kernel_options has no entry {name}. Did you mean logitless's {meant}?")
         if (score_prompts := given.get("score_prompts")) is not None:
             check_flag("score_prompts", score_prompts)
         return Options(job_options({name: given[name] for name in SETTINGS if name in given}), score_prompts)
