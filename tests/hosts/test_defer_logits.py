@@ -221,7 +221,7 @@ WATCHERS = {
     "a hook on grad_fn": lambda logits, _: hook_the_node(logits),
     "a hook after a read": lambda logits, _: double_the_gradient(logits[...].sum() and logits.float()),
     "autograd.grad": lambda logits, loss: torch.autograd.grad(loss + logits.square().sum(), logits),
-    "backward with inputs": lambda logits, loss: loss.backward(inputs=[logits]),
+    "backward with inputs": lambda logits, loss: loss.backward(inputs=[logits]) or logits.grad,
 }
 
 

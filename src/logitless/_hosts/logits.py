@@ -173,7 +173,7 @@ class DeferredLogits(Tensor):
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
             if name in ("grad_fn", ".grad"):
-                return self._watched_grad_fn() if name == "grad_fn" else self._real.grad if self.computed else None
+                return self._watched_grad_fn() if name == "grad_fn" else self._grad_of_real()
             if name == "register_hook" and (caller := calling_module()).startswith((*WRAPPERS, SCALES_GRADIENTS)):
                 return self._add_wrappers_hook(args[1], scales=caller == SCALES_GRADIENTS)
             if self.shortcut and not self.computed and (answer := self.shortcut(name, args[1:], kwargs)) is not None:
@@ -341,6 +341,12 @@ class DeferredLogits(Tensor):
         real = self._read(operation)
         self._call.passes.hooked = True
         return real
+
+    def _grad_of_real(self) -> Tensor | None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if self.retains_grad:  # set by `backward(inputs=...)`, which torch 2.9 hides from `__torch_function__`
+                raise RuntimeError(_SCORED)
+        return self._real.grad if self.computed else None
 
     def _watched_grad_fn(self) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
