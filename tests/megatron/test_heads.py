@@ -27,9 +27,9 @@ class LoRA(torch.nn.Module):
         self.down = torch.nn.Parameter(layer.weight.detach()[:2].clone())
         self.up = torch.nn.Parameter(layer.weight.detach()[:, :2].clone())
 
-    def forward(self, hidden, **kwargs):
-        logits, bias = self.to_wrap(hidden, **kwargs)
-        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+    def forward(self, input_, **kwargs):
+        logits, bias = self.to_wrap(input_, **kwargs)
+        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(input_)
         return logits + hidden @ self.down.T @ self.up.T, bias
 
 
@@ -49,11 +49,11 @@ class ParallelLoRA(torch.nn.Module):
         self.up = build(4, models.VOCAB)
         self.to(rank_device())
 
-    def forward(self, hidden, **kwargs):
-        logits, bias = self.to_wrap(hidden, **kwargs)
+    def forward(self, input_, **kwargs):
+        logits, bias = self.to_wrap(input_, **kwargs)
         if self.to_wrap.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
-        return logits + (self.up(self.down(hidden)[0])[0] * 0.5).reshape(logits.shape), bias
+            input_ = tensor_parallel.gather_from_sequence_parallel_region(input_)
+        return logits + (self.up(self.down(input_)[0])[0] * 0.5).reshape(logits.shape), bias
 
 
 def a_low_rank_adapter(mode, **config):

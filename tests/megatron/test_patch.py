@@ -355,7 +355,7 @@ def test_padded_vocabulary_and_gathered_logits():
 
 def settings_at_the_op(name, first, second):
     """Of two MTP heads and the main head, in each way to set the option."""
-    model, batch = models.build_gpt(mtp_num_layers=2), checks.make_batch()
+    model, batch = models.build_gpt(mtp_num_layers=2, mtp_loss_scaling_factor=0.5), checks.make_batch()
     with mock.patch.object(scoring, "logprobs_with_sink", wraps=scoring.logprobs_with_sink) as op:
         forward_logprobs(model, *batch.args, labels=batch.labels, **{name: first})
         patch(model, **{name: second})
