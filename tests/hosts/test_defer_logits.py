@@ -215,13 +215,18 @@ def hook_the_node(logits):
     logits.grad_fn.register_prehook(lambda grads: tuple(2 * grad for grad in grads))
 
 
+def backward_into(logits, loss):
+    loss.backward(inputs=[logits])
+    return logits.grad if torch.__version__ < "2.11" else None  # an older torch may hide that call from the stand-in
+
+
 WATCHERS = {
     "register_hook": lambda logits, _: double_the_gradient(logits),
     "retain_grad": lambda logits, _: logits.retain_grad(),
     "a hook on grad_fn": lambda logits, _: hook_the_node(logits),
     "a hook after a read": lambda logits, _: double_the_gradient(logits[...].sum() and logits.float()),
     "autograd.grad": lambda logits, loss: torch.autograd.grad(loss + logits.square().sum(), logits),
-    "backward with inputs": lambda logits, loss: loss.backward(inputs=[logits]) or logits.grad,
+    "backward with inputs": backward_into,
 }
 
 

@@ -99,7 +99,7 @@ def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets):
     loss_fn = mixed if live == "some" else lambda out: out.divergence
     if live == "pins alone":
         options, loss_fn = options | {"support_ids": rand_ids((300,), 3, 301)}, lambda out: out.log_probs
-        if dtype == torch.float32:  # the interpreter takes 0.3 s to pick one token's fp32 logits
+        if dtype == torch.float32 and not head[0].is_cuda:  # the interpreter takes 0.3 s for each token's picks
             options["mask"] = torch.arange(300, device=DEVICE) % 20 == 0
     elif live != "all":
         options["mask"] = rand(300, seed=3) > 0.2 if live == "some" else torch.arange(300, device=DEVICE) > 280
