@@ -208,7 +208,7 @@ def _per_token(name: str, value: Tensor, labels: Tensor) -> Tensor:
         return labels.new_ones((), dtype=value.dtype) * value.reshape(())
     if value.numel() == 1:
         return value.reshape(()).to(labels.device)
-    return value.expand(labels.shape).reshape(-1)
+    return (value if value.shape == labels.shape else value.expand(labels.shape)).reshape(-1)
 
 
 def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
@@ -225,7 +225,10 @@ def _inv_temperature(temperature: float | Tensor, labels: Tensor) -> Tensor:
 
 def _masked_labels(labels: Tensor, mask: Tensor | None, ignore_index: int) -> Tensor:
     flat = (labels if labels.dim() == 1 else labels.reshape(-1)).long().contiguous()
-    return flat if mask is None else torch.where(_per_token("mask", mask, labels).bool(), flat, ignore_index)
+    if mask is not None:
+        return torch.where(_per_token("mask", mask, labels).bool(), flat, ignore_index)
+    # Shifted labels start at an odd address. Each kernel would make an aligned copy of its own.
+    return flat if torch.compiler.is_compiling() or flat.storage_offset() % 2 == 0 else flat.clone()
 
 
 def _id_list(name: str, ids: Tensor, labels: Tensor, scored: Tensor, vocab_size: int) -> Tensor:

@@ -223,6 +223,13 @@ def plan_for(inputs: Inputs, options: Options, needs: Needs, caller: Caller) -> 
     return _cached_plan(problem)
 
 
+def two_passes_suffice(token_count: int, options: Options) -> bool:
+    """Whether forward keeps all the logits, and they are few. Two passes then take three matmuls, as the one-pass loss
+    does, and much less Python. All ranks get the same answer."""
+    budget = LIMITS.slab if options.memory_budget is None else min(LIMITS.slab, options.memory_budget)
+    return _can_be_held(options) and 2 * round_up(token_count, SLOT_MULTIPLE) * _rows_of_any_rank(options) <= budget
+
+
 @functools.lru_cache(maxsize=2048)
 def _cached_plan(problem: Problem) -> Plan | ReferencePlan:
     plan = _reference_plan(problem) if problem.card is None else _plan(problem, problem.card)
@@ -317,39 +324,42 @@ def _may_keep(problem: Problem) -> bool:
 
 
 def _may_hold_until_backward(problem: Problem) -> bool:
-    """A compiled graph has no place for a buffer that backward overwrites. With a teacher or in fp32, too few logits
-    would fit. And top_k above 1 already stores them in another form."""
-    options = problem.options
-    is_one_16_bit_head = options.beta is None and options.dtype != torch.float32
-    return problem.caller == "eager" and is_one_16_bit_head and options.top_k <= 1 and options.real_rows > 0
+    """A compiled graph has no place for a buffer that backward overwrites."""
+    return problem.caller == "eager" and _can_be_held(problem.options) and problem.options.real_rows > 0
+
+
+def _can_be_held(options: Options) -> bool:
+    """With a teacher or in fp32, too few logits would fit. And top_k above 1 already stores them in another form."""
+    return options.beta is None and options.dtype != torch.float32 and options.top_k <= 1
 
 
 def _all_logits_fit(problem: Problem, budget: int, bytes_per_logit: int = 2) -> bool:
     """A user's `memory_budget` is not charged for the slots that pad the last tile."""
     tokens = problem.slots if problem.options.memory_budget is None else problem.slots - SLOT_MULTIPLE + 1
-    return bytes_per_logit * tokens * _rows_of_any_rank(problem) <= budget
+    return bytes_per_logit * tokens * _rows_of_any_rank(problem.options) <= budget
 
 
-def _rows_of_any_rank(problem: Problem) -> int:
+def _rows_of_any_rank(options: Options) -> int:
     """The one-pass loss and a teacher have collectives in each chunk, so all ranks must cut the same chunks."""
-    return min(problem.options.shard_rows, problem.options.vocab_size)
+    return min(options.shard_rows, options.vocab_size)
 
 
 def _equal_chunks(problem: Problem, budget: int, bytes_per_logit: float) -> list[slice]:
-    most = max(1, int(budget / (_rows_of_any_rank(problem) * bytes_per_logit * SLOT_MULTIPLE))) * SLOT_MULTIPLE
+    tile_bytes = _rows_of_any_rank(problem.options) * bytes_per_logit * SLOT_MULTIPLE
+    most = max(1, int(budget / tile_bytes)) * SLOT_MULTIPLE
     return runs(problem.slots, round_up(ceil_div(problem.slots, ceil_div(problem.slots, most)), SLOT_MULTIPLE))
 
 
 def _chunks_within(problem: Problem, budget: int, bytes_per_logit: int) -> list[slice] | None:
     """None if the budget leaves chunks too short to pay."""
-    least = min(problem.slots, problem.limits.least_chunk) * _rows_of_any_rank(problem) * bytes_per_logit
+    least = min(problem.slots, problem.limits.least_chunk) * _rows_of_any_rank(problem.options) * bytes_per_logit
     return _equal_chunks(problem, budget, bytes_per_logit) if budget >= least else None
 
 
 def _one_pass_chunks(problem: Problem) -> list[slice] | None:
     """None if they would take too much memory. The call then takes two passes, as `linear_logprobs` does."""
     options, budget = problem.options, problem.options.memory_budget
-    split_weight = _rows_of_any_rank(problem) * _encoded_bytes(problem, Scan.EXACT)
+    split_weight = _rows_of_any_rank(options) * _encoded_bytes(problem, Scan.EXACT)
     if split_weight > (problem.limits.one_pass_weight if budget is None else budget):
         return None
     size = 4 if _scan(problem, keeps=True) is Scan.STORED_PAIR else options.dtype.itemsize
@@ -359,7 +369,7 @@ def _one_pass_chunks(problem: Problem) -> list[slice] | None:
         return _equal_chunks(problem, problem.limits.one_pass, bytes_per_logit)
     if _all_logits_fit(problem, budget, bytes_per_logit):
         return [slice(0, problem.slots)]
-    fp32_dw = 4 * _rows_of_any_rank(problem) * problem.h * problem.needs.weight  # the sum over several chunks
+    fp32_dw = 4 * _rows_of_any_rank(options) * problem.h * problem.needs.weight  # the sum over several chunks
     return _chunks_within(problem, budget - fp32_dw, bytes_per_logit)
 
 

@@ -37,6 +37,8 @@ class Held:
     @classmethod
     def make_room(cls, device: torch.device, size: int, allowance: int) -> None:
         """Drops what the oldest calls hold, until `size` more bytes fit in the largest of the allowances."""
+        if not cls._waiting:
+            return
         with cls._lock:
             others = [x for x in cls._waiting if x.size and x.device == device]
             excess = size + sum([x.size for x in others]) - max([allowance, *[x.allowance for x in others]])

@@ -12,7 +12,7 @@ from .arguments import Call, parse, without_sink
 from .checks import check_on_device, check_tensor
 from .grad_sink import WeightAndGradSink
 from .logprobs import flat_logprobs, with_defaults
-from .plan import Plan, Schedule, plan_for
+from .plan import Plan, Schedule, plan_for, two_passes_suffice
 from .result import LogProbs, assemble, map_fields, unflatten
 from .torch_private import is_traced_by_make_fx, untraced
 from .types import Inputs, Outputs
@@ -44,6 +44,11 @@ def linear_token_loss(
     return token_loss_with_sink(hidden, without_sink(weight), labels, loss_fn, *per_token, **options)
 
 
+def log_likelihood(out: LogProbs) -> Tensor:
+    """The `loss_fn` of a trainer's plain cross entropy. It needs none of the checks that a user's gets."""
+    return out.log_probs
+
+
 def token_loss_with_sink(
     hidden: Tensor,
     weight: WeightAndGradSink,
@@ -62,6 +67,9 @@ def token_loss_with_sink(
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
     call = parse(hidden, weight, labels, with_defaults(options))
+    if loss_fn is log_likelihood and two_passes_suffice(call.inputs.token_count, call.options):
+        result = flat_logprobs(call)
+        return result.log_probs.sum(), unflatten(map_fields(Tensor.detach, result), call.shape)
     extras = [_flatten(f"per_token[{i}]", x, call) for i, x in enumerate(per_token)]
     scored = call.inputs.labels != call.options.ignore_index
 

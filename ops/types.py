@@ -24,7 +24,7 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Tree) -> Tree:
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, tuple):
-        return getattr(tree, "_make", tuple)([map_tensors(function, x) for x in tree])  # type: ignore[return-value]
+        return getattr(tree, "_make", tuple)([x if x is None else map_tensors(function, x) for x in tree])  # type: ignore[return-value]
     return tree
 
 

@@ -17,6 +17,7 @@ from logitless import FallbackWarning, defer_logits
 from logitless._hosts import obstacles, scoring
 from logitless._hosts.logits import DeferredLogits
 from tests.hosts.changes import Reversed, double_the_gradient, no_fallback
+from tests.support.limits import limits
 
 VOCAB = 50
 
@@ -112,6 +113,35 @@ def test_from_the_second_step_on_all_questions_share_one_pass(code, model, passe
     before = passes()
     code(model.stand_in(), model)
     assert passes() - before == 1
+
+
+@pytest.mark.parametrize("few_logits", [True, False], ids=["two passes", "one pass"])
+@pytest.mark.parametrize(
+    "dtype, reduction, ignored",
+    [(torch.bfloat16, "mean", -100), (torch.float16, "mean", 0), (torch.bfloat16, "sum", 7)],
+)
+def test_a_plain_cross_entropy_in_16_bits(dtype, reduction, ignored, few_logits, device, backend):
+    model = Model(device, dtype)
+    model.backend, labels = backend, model.labels.masked_fill(model.labels < 0, ignored).flatten()
+    leaves = model.hidden, *model.head.parameters()
+    exact = [x.detach().double().requires_grad_() for x in leaves]
+    wanted = F.cross_entropy(F.linear(*exact).flatten(0, 1), labels, reduction=reduction, ignore_index=ignored) / 3
+    model.hidden.data[:, 0] = torch.nan  # these tokens are not scored
+
+    def loss(labels):
+        with no_fallback(), limits(**{} if few_logits else {"slab": 0}):
+            logits = model.stand_in().float().flatten(0, 1)
+            return F.cross_entropy(logits, labels, reduction=reduction, ignore_index=ignored).div_(3)
+
+    got = loss(labels)
+    torch.testing.assert_close(got.double(), wanted, atol=0, rtol=1e-5)
+    for _ in range(2):
+        pairs = (torch.autograd.grad(*x, retain_graph=True) for x in ((got, leaves), (wanted, exact)))
+        for ours, theirs in zip(*pairs, strict=True):
+            assert (ours - theirs).norm() < 4e-3 * theirs.norm()
+    of_nothing = loss(torch.full_like(labels, ignored))
+    assert of_nothing.isnan() if reduction == "mean" else of_nothing == 0  # as with real logits
+    assert not any(grad.any() for grad in torch.autograd.grad(of_nothing, leaves))
 
 
 def test_inference_mode_keeps_the_hidden_states_of_the_call(model):

@@ -95,6 +95,18 @@ def test_the_one_pass_loss_does_not_split_a_large_fp32_weight():
     assert (small.schedule, large.schedule) == (Schedule.ONE_PASS, Schedule.TWO_PASSES)
 
 
+def test_a_trainers_cross_entropy_takes_two_passes_only_where_they_keep_every_logit():
+    def suffice(n, **options):
+        plan = plan_on_an_h100(n, 4096, 151936, **options)
+        answer = plans.two_passes_suffice(n, plan.options)
+        assert not answer or plan.kept_rows == 151936
+        return answer
+
+    assert suffice(256) and suffice(1024) and suffice(256, frozen=True)
+    assert not (suffice(1025) or suffice(256, memory_budget=2**26) or suffice(256, dtype=torch.float32))
+    assert not suffice(16384, memory_budget=2**34)  # one pass saves a read and a write of the logits
+
+
 def test_what_is_kept_at_real_sizes():
     assert plan_on_an_h100(8192, 7168, 16160).kept_rows == 16160  # a shard of a large model
     assert plan_on_an_h100(48, 4096, 151936).kept_rows == 151936

@@ -49,7 +49,7 @@ def _local(x: Any) -> Tensor:
 
 
 def is_freed(x: Tensor) -> bool:
-    local = _local(x)
+    local = _local(x) if is_dtensor(x) else x
     return local.numel() > 0 and local.untyped_storage().nbytes() == 0
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 Hook = Callable[[Tensor], Tensor | None]
+_Kind = tuple[torch.Size, torch.dtype, torch.device]
 
 # The modules whose hooks and autograd Functions leave a gradient as it is. Anyone else's may change it.
 WRAPPERS = (
@@ -74,7 +75,7 @@ class Placeholder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, make: Callable[[], Tensor], count: int, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.zeros = list(map(_zero_like, tensors[:count]))
+        ctx.parents = list(map(_kind_of, tensors[:count]))
         ctx.input_count, ctx.differentiate = len(tensors) - count, None
         return make()
 
@@ -85,7 +86,7 @@ class Placeholder(torch.autograd.Function):
             if ctx.differentiate is None:
                 raise RuntimeError("logits that logitless never computed got a gradient; use logits[...] there")
             grads = ctx.differentiate(grad)[: ctx.input_count]
-        return None, None, *ctx.zeros, *grads
+        return None, None, *map(_zeros, ctx.parents), *grads
 
 
 class Forwarded(torch.autograd.Function):
@@ -95,12 +96,12 @@ class Forwarded(torch.autograd.Function):
     def forward(ctx: Any, stand_in: Tensor, real: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(stand_in)
-        ctx.zero = _zero_like(stand_in)
+        ctx.kind = _kind_of(stand_in)
         return stand_in
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
-        return ctx.zero, None if grad is None or grad._is_zerotensor() else grad
+        return _zeros(ctx.kind), None if grad is None or grad._is_zerotensor() else grad
 
 
 def attach(results: Sequence[Tensor], hooks: Sequence[Hook], stand_ins: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -112,14 +113,14 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hooks: Sequence[Hook], count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.hooks, ctx.zeros = hooks, list(map(_zero_like, tensors[count:]))
+        ctx.hooks, ctx.stand_ins = hooks, list(map(_kind_of, tensors[count:]))
         return tuple(x.detach() for x in tensors[:count])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         for hook in ctx.hooks:
             grads = tuple(grad if grad is None or (new := hook(grad)) is None else new for grad in grads)
-        return None, None, *grads, *ctx.zeros
+        return None, None, *grads, *map(_zeros, ctx.stand_ins)
 
 
 class Alias(torch.autograd.Function):
@@ -135,7 +136,12 @@ class Alias(torch.autograd.Function):
         return grad
 
 
-def _zero_like(x: Tensor) -> Tensor:
-    """It takes no memory. Given None in its place, DeepSpeed's Functions would fill a tensor of that size."""
+def _kind_of(x: Tensor) -> _Kind:
     with torch._C.DisableTorchFunctionSubclass():
-        return torch._efficientzerotensor((), dtype=x.dtype, device=x.device).expand(x.shape)
+        return x.shape, x.dtype, x.device
+
+
+def _zeros(kind: _Kind) -> Tensor:
+    """They take no memory. Given None in their place, DeepSpeed's Functions would fill a tensor of that size."""
+    shape, dtype, device = kind
+    return torch._efficientzerotensor((), dtype=dtype, device=device).expand(shape)

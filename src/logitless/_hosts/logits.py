@@ -122,7 +122,7 @@ class DeferredLogits(Tensor):
         if self._call.passes.hooked:
             return _with_log_probs(self._real_scorer().logprobs(labels, options), self._bare_log_probs(labels, options))
         out = self._call.passes.scorer(self._virtual).logprobs(labels, options)
-        return LogProbs(**dict(zip(vars(out), self._attached(list(vars(out).values())), strict=True)))
+        return LogProbs(*self._attached(list(vars(out).values())))
 
     @_entry
     def token_loss(

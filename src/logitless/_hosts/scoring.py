@@ -13,11 +13,12 @@ from logitless.ops.checks import check_on_device, check_positive
 from logitless.ops.logprobs import logprobs_with_sink
 from logitless.ops.result import map_fields
 from logitless.ops.teacher import WEIGHT_CHECKS
-from logitless.ops.token_loss import token_loss_with_sink
+from logitless.ops.token_loss import log_likelihood, token_loss_with_sink
 
 from .changes import ChangeWatch, is_freed
 from .graph import Alias, Hook, saving_hooks
 from .head import HeadInputs
+from .tape import casting_to
 from .virtual import Tokens, Values, Virtual
 
 LossFunction = Callable[..., Tensor]
@@ -85,7 +86,7 @@ class Scorer:
         frees_copy = self.may_free_copy and head.fsdp_weight is not None
         if frees_copy:
             head = replace(head, weight=Alias.apply(head.weight))
-        with torch.autocast(head.hidden.device.type, self.autocast, enabled=self.autocast is not None):
+        with casting_to(self.autocast, head.hidden.device.type):
             result = op(head.hidden, head.weight_and_sink(), head_labels, *rest, **arguments)
         if frees_copy:  # backward reads the weight that FSDP gathers again, so the copy dies with the stand-in
             head.weight.data = head.fsdp_weight  # type: ignore[union-attr, assignment]
@@ -136,16 +137,22 @@ class Scorer:
                 f"{name} has shape {list(value.shape)}; lay it out like the tokens that reach this rank's "
                 f"output layer, [{sizes}]{per_sample}"
             )
-        if value.device == self.device:
+        if value.device == self.device != self.values.head.hidden.device:
             value = value.to(self.values.head.hidden.device)
-        value = value.expand(shape + value.shape[len(shape) :])
-        return self._in_head_shape(self.tokens.spread(value)) if self.tokens.are_most else value
+        if value.shape[: len(shape)] != shape:
+            value = value.expand(shape + value.shape[len(shape) :])
+        return self._in_head_shape(self.tokens.spread(value)) if self._rearranges() else value
+
+    def _rearranges(self) -> bool:
+        """Whether the op gets the tokens in another layout than the caller's."""
+        tokens = self.tokens
+        return tokens.are_most and (tokens.index is not None or tokens.shape != self.values.head.logits_shape[:-1])
 
     def _in_head_shape(self, flat: Tensor) -> Tensor:
         return flat.reshape(self.values.head.logits_shape[:-1] + flat.shape[1:])
 
     def _to_caller(self, out: LogProbs) -> LogProbs:
-        if self.tokens.are_most:
+        if self._rearranges():
             dims = self.values.head.hidden.ndim - 1
             out = map_fields(lambda x: self.tokens.pick(x.reshape(self.tokens.total, *x.shape[dims:])), out)
         return out if self.device == self.values.head.hidden.device else map_fields(lambda x: x.to(self.device), out)
@@ -236,46 +243,55 @@ class Passes:
                 return done.results_for(x)
         return self.score(x, None, **wanted)
 
-    def score(self, x: Virtual, labels: Tensor | None, mask: Tensor | None = None, **wanted: Any) -> LogProbs:
-        """The results for tokens outside `mask` mean nothing."""
-        self._run(x, labels, mask, wanted)
+    def score(self, x: Virtual, labels: Tensor | None, ignore_index: int = _NO_LABEL, **wanted: Any) -> LogProbs:
+        """The results for the tokens whose label is `ignore_index` mean nothing."""
+        self._run(x, labels, ignore_index, wanted)
         return self.done[-1].results_for(x)
 
+    def log_likelihood(self, x: Virtual, labels: Tensor, ignore_index: int) -> Tensor:
+        """The sum of the labels' log-probs."""
+        if self.done or self.habit.expected:
+            return self.weighted_sum(x, labels, ignore_index, (labels != ignore_index).float(), log_likelihood)
+        return self._run(x, labels, ignore_index, {}, log_likelihood)
+
     def weighted_sum(
-        self, x: Virtual, labels: Tensor, mask: Tensor, weights: Tensor, loss_fn: LossFunction, **wanted: Any
+        self, x: Virtual, labels: Tensor, ignore_index: int, weights: Tensor, loss_fn: LossFunction, **wanted: Any
     ) -> Tensor:
-        """Σ weights · loss_fn(results) over the tokens of `mask`. The weights of the others must be 0."""
+        """Σ weights · loss_fn(results). The weights must be 0 where the label is `ignore_index`."""
 
         def weighted(out: LogProbs, weights: Tensor) -> Tensor:
             return torch.where(weights != 0, weights * loss_fn(out), 0)
 
         if self.done:  # the one-pass loss holds a gradient of the weight until backward, so a loop must not repeat it
-            return weighted(self.score(x, labels, mask, **wanted), weights).sum()
-        return self._run(x, labels, mask, wanted, weighted, weights)
+            total = weighted(self.score(x, labels, ignore_index, **wanted), weights).sum()
+        else:
+            total = self._run(x, labels, ignore_index, wanted, weighted, weights)
+        # A mean over no tokens has a gradient of 0, not NaN.
+        return torch.where((labels != ignore_index).any(), total, total.detach())
 
     def _run(
         self,
         x: Virtual,
         labels: Tensor | None,
-        mask: Tensor | None,
+        ignore_index: int,
         wanted: dict[str, Any],
         loss_fn: LossFunction | None = None,
         *per_token: Tensor,
     ) -> Any:
         scorer, selection, arrangement = self.scorer(x), x.selection, x.arrangement
         tokens, expected = scorer.tokens, self.habit.expected
-        if expected and labels is not None and mask is not None:  # a later question may be about any token
-            labels, mask = torch.where(mask, labels, 0), None
+        if expected and labels is not None and ignore_index != _NO_LABEL:  # a later question may be about any token
+            labels, ignore_index = labels.masked_fill(labels == ignore_index, 0), _NO_LABEL
         if expected and tokens.are_most and tokens.count < tokens.total and x.device == x.values.head.hidden.device:
             labels, per_token = None if labels is None else tokens.spread(labels), tuple(map(tokens.spread, per_token))
             wanted = {name: tokens.spread(v) if isinstance(v, Tensor) else v for name, v in wanted.items()}
             scorer, selection, arrangement = replace(scorer, tokens=Tokens((tokens.total,), tokens.total)), (), ()
-        options: dict[str, Any] = {"entropy": False, "ignore_index": _NO_LABEL, "vocab_size": None, "mask": mask}
+        options: dict[str, Any] = {"entropy": False, "ignore_index": ignore_index, "vocab_size": None}
         options |= expected | wanted
         if loss_fn is None:
             loss, out = None, scorer.logprobs(labels, options)
         else:
             loss, out = scorer.token_loss(labels, loss_fn, per_token, options)
-        flags = mask is None, loss_fn is None and x.is_differentiated
+        flags = ignore_index == _NO_LABEL, loss_fn is None and x.is_differentiated
         self.done.append(_Pass(x.values, x.width, scorer.tokens, selection, arrangement, out, *flags))
         return loss

@@ -372,11 +372,19 @@ def _cross_entropy(
         return None
     if (size_average, reduce) != (None, None) or reduction not in ("none", "sum", "mean"):
         return None
+    if not isinstance(ignore_index, numbers.Integral):
+        return None
     if (labels := _ids(x, target, x.token_shape)) is None or x.passes.logits_exist and reduction != "none":
         return None
     fits = weight is None or _is_plain(weight) and weight.shape == (x.width,) and not weight.requires_grad
     if not fits or not 0 <= label_smoothing <= (1 if weight is None else 0):
         return None
+
+    is_raised = torch.is_autocast_enabled(x.device.type) and x.meta.dtype != torch.float64
+    dtype = torch.float32 if is_raised else x.meta.dtype
+    if weight is None and not label_smoothing and reduction != "none":
+        total = x.passes.log_likelihood(x, labels, ignore_index)
+        return _answer(x, -total if reduction == "sum" else total / -(labels != ignore_index).sum(), dtype, is_new=True)
 
     scored = labels != ignore_index
     weights = scored.float() if weight is None else weight.float()[torch.where(scored, labels, 0)] * scored
@@ -388,13 +396,11 @@ def _cross_entropy(
         return (label_smoothing - 1) * out.log_probs + label_smoothing * (out.logsumexp - out.mean_logit)
 
     if reduction == "none":
-        loss = torch.where(scored, weights * losses(x.passes.score(x, labels, scored, **wanted)), 0)
+        loss = torch.where(scored, weights * losses(x.passes.score(x, labels, ignore_index, **wanted)), 0)
     else:
-        loss = x.passes.weighted_sum(x, labels, scored, weights, losses, **wanted)
-        loss = torch.where(scored.any(), loss, loss.detach())  # a mean over no tokens has a gradient of 0, not NaN
+        loss = x.passes.weighted_sum(x, labels, ignore_index, weights, losses, **wanted)
         loss = loss / weights.sum() if reduction == "mean" else loss
-    is_raised = torch.is_autocast_enabled(x.device.type) and x.meta.dtype != torch.float64
-    return _answer(x, loss, torch.float32 if is_raised else x.meta.dtype)
+    return _answer(x, loss, dtype)
 
 
 @_understands("gather")
@@ -513,10 +519,10 @@ def _exp_dtype(x: Virtual) -> torch.dtype:
     return x.empty().logsumexp(-1).dtype if torch.is_autocast_enabled(x.device.type) else x.meta.dtype
 
 
-def _answer(x: Virtual, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _answer(x: Virtual, result: Tensor, dtype: torch.dtype | None = None, is_new: bool = False) -> Tensor:
     """A new tensor, since the caller may change it in place and a pass serves several questions."""
     result = result if x.is_differentiated else result.detach()
-    result = result.to(dtype or x.meta.dtype, memory_format=torch.contiguous_format, copy=True)
+    result = result.to(dtype or x.meta.dtype, memory_format=torch.contiguous_format, copy=not is_new)
     if not _stands_for_dtensor(x):
         return result
     from torch.distributed.tensor import DTensor

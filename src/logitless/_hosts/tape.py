@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,17 @@ from torch import Tensor
 from .graph import Hook
 from .head import HeadInputs
 from .virtual import Virtual
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def casting_to(dtype: torch.dtype | None, device_type: str) -> AbstractContextManager[Any]:
+    """A block with autocast to `dtype`, or for None without autocast."""
+    if dtype == _autocast_dtype(device_type):
+        return nullcontext()
+    return torch.autocast(device_type, dtype, enabled=dtype is not None)
 
 
 class Mode(NamedTuple):
@@ -25,12 +36,11 @@ class Mode(NamedTuple):
     @staticmethod
     def now(device: torch.device) -> "Mode":
         kind = device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        return Mode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), kind, autocast)
+        return Mode(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), kind, _autocast_dtype(kind))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        casting = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
+        casting = casting_to(self.autocast, self.device_type)
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), casting:
             yield
 

@@ -71,7 +71,7 @@ class Tokens:
 
     def spread(self, x: Tensor, fill: float = 0) -> Tensor:
         """From [*shape, ...] to [total, ...]."""
-        flat = x.reshape(self.count, *x.shape[len(self.shape) :])
+        flat = x if len(self.shape) == 1 else x.reshape(self.count, *x.shape[len(self.shape) :])
         if self.index is None:
             return flat
         return flat.new_full((self.total, *flat.shape[1:]), fill).index_put_((self.index,), flat)
@@ -79,7 +79,7 @@ class Tokens:
     def pick(self, x: Tensor) -> Tensor:
         """From [total, ...] to [*shape, ...]."""
         x = x if self.index is None else x.index_select(0, self.index)
-        return x.reshape(self.shape + x.shape[1:])
+        return x if len(self.shape) == 1 else x.reshape(self.shape + x.shape[1:])
 
 
 @dataclass(eq=False)
@@ -148,8 +148,8 @@ class Virtual:
     def tokens(self) -> Tokens:
         rows, shape = self.memory.rows, self.token_shape
         if math.prod(shape) == rows.count and self._row_strides() == _dense_strides(shape):
-            return replace(rows, shape=shape)
-        return replace(rows, shape=shape, index=self.token_index().reshape(-1))
+            return Tokens(shape, rows.total, rows.index)
+        return Tokens(shape, rows.total, self.token_index().reshape(-1))
 
     def token_index(self) -> Tensor:
         """The head's token at each position, with strides like those of the logits."""

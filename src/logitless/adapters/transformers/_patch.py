@@ -178,9 +178,9 @@ def _enter(stack: ExitStack, lm: Any, options: dict[str, Any], forward: Callable
     if options.get("vocab_size") and origin(lm.loss_function) == _STOCK_LOSS:
         loss = functools.partial(_loss_without_padding, lm.loss_function, options["vocab_size"])
         stack.enter_context(replaced(lm, "_loss_function", loss))
-    if HeadCall.is_open_on(lm.get_output_embeddings()):  # the caller defers the logits, with its own options
-        return None
     call: HeadCall = HeadCall(lm, defaults=options)
+    if HeadCall.is_open_on(call.head):  # the caller defers the logits, with its own options
+        return None
     call.forward = forward
     return stack.enter_context(call)
 
