@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from logitless._hosts.replaced import origin
+from logitless._hosts.signatures import signature_of
 
 
 def why_unknown(name: str, given: Mapping[str, Any], known: Collection[str], defaults: Mapping[str, Any]) -> str | None:
@@ -14,7 +15,7 @@ def why_unknown(name: str, given: Mapping[str, Any], known: Collection[str], def
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 

@@ -1,7 +1,7 @@
 """Megatron's output layer with its matmul deferred, and its gradients sent where Megatron would put them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,35 +23,33 @@ from ._reasons import own_logits, warn_unfused
 _LOGITS_USED = "code between its output layer and its loss reads or changes them"
 
 
-@contextmanager
-def deferring_head(lm: Any, defer_gathered: bool) -> Iterator[None]:
+def deferring_head(lm: Any, defer_gathered: bool) -> AbstractContextManager[None]:
     """Within the block, `ColumnParallelLinear.forward` gives a stand-in when it runs as `lm`'s output layer.
 
     The forward of a subclass or of an adapter still runs around that, so the stand-in sees its scale, softcap or sum.
     """
+    return redirected(lm.output_layer, "forward", partial(_forward, lm, defer_gathered))
+
+
+@torch.compiler.disable  # the compiler cannot make a stand-in
+def _forward(lm: Any, defer_gathered: bool, /, *args: Any, **kwargs: Any) -> Any:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     head, layers, real_matmul = lm.output_layer, vocabulary_layers(lm), current(ColumnParallelLinear.forward)
+    outputs: HeadOutputs | None = None
 
-    @torch.compiler.disable  # the compiler cannot make a stand-in
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        outputs: HeadOutputs | None = None
+    def matmul(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal outputs
+        if layer not in layers:
+            return real_matmul(layer, *args, **kwargs)
+        outputs = outputs or HeadOutputs(lambda _: warn_unfused(lm, _LOGITS_USED), next_habit(head))
+        return _defer_matmul(lm, layer, partial(real_matmul, layer), outputs, defer_gathered, *args, **kwargs)
 
-        def matmul(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal outputs
-            if layer not in layers:
-                return real_matmul(layer, *args, **kwargs)
-            outputs = outputs or HeadOutputs(lambda _: warn_unfused(lm, _LOGITS_USED), next_habit(head))
-            return _defer_matmul(lm, layer, partial(real_matmul, layer), outputs, defer_gathered, *args, **kwargs)
-
-        with redirected(ColumnParallelLinear, "forward", matmul):
-            output = type(head).forward(head, *args, **kwargs)
-        if not (outputs or kwargs.get("output_cross_entropy_loss")):
-            warn_unfused(lm, own_logits(head))
-        return output
-
-    with redirected(head, "forward", forward):
-        yield
+    with redirected(ColumnParallelLinear, "forward", matmul):
+        output = type(head).forward(head, *args, **kwargs)
+    if not (outputs or kwargs.get("output_cross_entropy_loss")):
+        warn_unfused(lm, own_logits(head))
+    return output
 
 
 def _defer_matmul(

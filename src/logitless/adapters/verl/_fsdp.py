@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from logitless._hosts.linear_head import HeadCall
 from logitless._hosts.replaced import origin, replaced
+from logitless._hosts.signatures import signature_of
 from logitless.adapters._obstacles import defaults_of, why_replaced, why_unknown
 from logitless.adapters._passes import real
 from logitless.ops.arguments import MIN_TEMPERATURE
@@ -69,8 +70,8 @@ def patch_engine(module: ModuleType) -> None:
     def forward_step(engine: Any, micro_batch: Any, loss_function: Any, *args: Any, **kwargs: Any) -> Any:
         if not serves(engine):
             return stock_step(engine, micro_batch, loss_function, *args, **kwargs)
-        module.tu.assign_non_tensor(micro_batch, use_fused_kernels=False)
         request = Request(engine, Split("FSDP", engine.ulysses_sequence_parallel_size), micro_batch, loss_function)
+        request.turn_verls_kernel_off()
         lm = _language_model(engine.module)
         if not request.passes.defers(_why_stock(module, engine, lm, micro_batch)):
             return stock_step(engine, micro_batch, loss_function, *args, **kwargs)
@@ -152,17 +153,18 @@ class _Step:
             if key not in output_args:
                 raise VERL.unsupported(f"it needs prepare_model_inputs to return {key}")
 
-        ids, label = micro_batch["input_ids"], output_args["input_ids_rmpad_rolled"]
-        self.offsets = ids.offsets()
+        label, self.offsets = output_args["input_ids_rmpad_rolled"], request.offsets
         self.layout: _Packed | _Padded
         if packed:
-            self.layout = _Packed(len(ids.values()), len(label), self.engine.ulysses_sequence_parallel_size)
+            self.layout = _Packed(request.token_count, len(label), self.engine.ulysses_sequence_parallel_size)
             label, temperature = label[None], output_args["temperature_rmpad"][None]
         else:
             self.layout = _Padded(self.offsets, model_inputs["input_ids"].shape[1])
             label, temperature = self.layout.lay_out(label), output_args["temperature"][:, None]
         wanted = request.positions_to_score()
-        scored = self.layout.lay_out(torch.ones_like(ids.values(), dtype=torch.bool) if wanted is None else wanted)
+        scored = self.layout.lay_out(
+            label.new_ones(request.token_count, dtype=torch.bool) if wanted is None else wanted
+        )
         teacher = {name: self.layout.lay_out(x.values()) for name, x in request.teacher().items()}
         temperature = temperature.clamp(min=MIN_TEMPERATURE)
 
@@ -173,7 +175,7 @@ class _Step:
     def prepare_model_outputs(self, output: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self.ran = True
         request, results = self.request, {}
-        given = inspect.signature(self.stock_outputs).bind(output, *args, **kwargs).arguments
+        given = signature_of(self.stock_outputs).bind(output, *args, **kwargs).arguments
         unknown = why_unknown("prepare_model_outputs", given, _KNOWN_ARGUMENTS, defaults_of(self.stock_outputs))
         logits = request.passes.to_score(output.logits, unknown)
         if logits is not None:
@@ -198,14 +200,14 @@ class _Packed:
     def lay_out(self, x: Tensor) -> Tensor:
         from verl.utils.ulysses import slice_input_tensor
 
-        row = torch.cat([x, x.new_zeros(self.padding, *x.shape[1:])])[None]
+        row = (torch.cat([x, x.new_zeros(self.padding, *x.shape[1:])]) if self.padding else x)[None]
         return slice_input_tensor(row, dim=1, padding=False) if self.split else row
 
     def end_to_end(self, x: Tensor) -> Tensor:
         from verl.utils.ulysses import gather_outputs_and_unpad
 
-        whole = gather_outputs_and_unpad(x[0], gather_dim=0) if self.split else x[0]
-        return whole[: self.tokens]
+        whole = gather_outputs_and_unpad(x.squeeze(0), gather_dim=0) if self.split else x.squeeze(0)
+        return whole[: self.tokens] if self.padding else whole
 
 
 class _Padded:

@@ -55,11 +55,11 @@ def patch_engine(module: ModuleType) -> None:
     @functools.wraps(stock_step)
     def forward_step(engine: Any, batch_iter: Iterator[Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         batch = next(batch_iter)
-        module.tu.assign_non_tensor(batch, use_fused_kernels=False)
         run = functools.partial(stock_step, engine, iter([batch]), model, *args, **kwargs)
         postprocess = signature.bind(engine, batch_iter, model, *args, **kwargs).arguments[_POSTPROCESS]
         loss_function = getattr(postprocess, "keywords", {}).get("loss_function", postprocess)
         request = Request(engine, _split(), batch, loss_function)
+        request.turn_verls_kernel_off()
         if not request.passes.defers(_why_stock(engine, model) or why_replaced("verl", module, *_HELPERS)):
             return run()
         if reason := _why_verls_kernel(engine, model, request):

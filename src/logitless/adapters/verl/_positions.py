@@ -19,7 +19,9 @@ _SFT_LOSS, _PPO_LOSS = "verl.workers.utils.losses.sft_loss", "verl.workers.utils
 _verdicts: WeakKeyDictionary[Callable[..., Any], dict[Sequence[str], bool]] = WeakKeyDictionary()
 
 
-def positions_read(loss_function: Any, batch: Any, outputs: tuple[str, ...], dp_group: Any) -> Tensor | None:
+def positions_read(
+    loss_function: Any, batch: Any, offsets: Tensor, token_count: int, outputs: tuple[str, ...], dp_group: Any
+) -> Tensor | None:
     """Which of the batch's tokens, end to end, have their `outputs` read. None where that is not known.
 
     With no loss the outputs go to the trainer, which cuts the responses out of them as the PPO loss does.
@@ -29,7 +31,7 @@ def positions_read(loss_function: Any, batch: Any, outputs: tuple[str, ...], dp_
     if name == _SFT_LOSS:
         read = batch["loss_mask"].values().roll(-1) != 0
     elif (loss_function is None or name == _PPO_LOSS or distils) and {"prompts", "responses"} <= set(batch.keys()):
-        read = _responses(batch)
+        read = responses(batch, offsets, token_count)
     else:
         return None
     if loss_function is None:
@@ -40,14 +42,16 @@ def positions_read(loss_function: Any, batch: Any, outputs: tuple[str, ...], dp_
     return read if verdicts[outputs] else None
 
 
-def _responses(batch: Any) -> Tensor:
-    """Tool output inside a response is kept, since a policy loss gets it unmasked."""
-    from verl.workers.utils.padding import no_padding_2_padding
+def responses(batch: Any, offsets: Tensor, token_count: int) -> Tensor:
+    """The positions that verl's `no_padding_2_padding` cuts out, without its waits for the device at each sample.
 
-    # Number the tokens from 1 and let verl cut out the responses; it pads them with 0.
-    ids = batch["input_ids"].values()
-    numbers = no_padding_2_padding(torch.arange(1, len(ids) + 1, device=ids.device), batch)
-    return ids.new_zeros(len(ids) + 1, dtype=torch.bool).index_fill_(0, numbers.flatten(), True)[1:]
+    Tool output inside a response is kept, since a policy loss gets it unmasked.
+    """
+    prompts = batch["prompts"]
+    lengths = prompts.offsets().diff() if prompts.is_nested else batch["attention_mask"][:, : prompts.shape[1]].sum(1)
+    # A position is read if the token after it lies between a response's start and its end.
+    edges = torch.stack([offsets[:-1] + lengths, offsets[1:]], 1).flatten()
+    return torch.bucketize(torch.arange(1, token_count + 1, device=offsets.device), edges, right=True) % 2 == 1
 
 
 def _distillation_mode_is_verls(loss_function: Any) -> bool:

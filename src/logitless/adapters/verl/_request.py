@@ -56,6 +56,21 @@ class Request:
 
         return bool(get_non_tensor_data(self.batch, flag, default))
 
+    def turn_verls_kernel_off(self) -> None:
+        from verl.utils.tensordict_utils import assign_non_tensor
+
+        if self.asks("use_fused_kernels", default=self.engine.engine_config.use_fused_kernels):
+            assign_non_tensor(self.batch, use_fused_kernels=False)
+
+    @functools.cached_property
+    def offsets(self) -> Tensor:
+        """Where each sample starts among the batch's tokens, and where the last one ends."""
+        return self.batch["input_ids"].offsets()
+
+    @functools.cached_property
+    def token_count(self) -> int:
+        return len(self.batch["input_ids"].values())
+
     def _why_loss_needs_logits(self) -> str | None:
         if not self.asks("distillation_use_topk"):
             return None
@@ -63,6 +78,7 @@ class Request:
             return f"the teacher's topk is {k}, above {MAX_TOP_K}"
         return _distillation.why_not_forward_kl_topk(self.loss_function, self.split)
 
+    @functools.cached_property
     def outputs(self) -> tuple[str, ...]:
         """The names of the outputs that `score` gives."""
         if self.loss_needs_logits:
@@ -81,11 +97,12 @@ class Request:
         may_skip = torch.is_grad_enabled() if self.options.score_prompts is None else not self.options.score_prompts
         if not may_skip or self.asks("return_model_output") or self.loss_needs_logits:
             return None
-        return positions_read(self.loss_function, self.batch, self.outputs(), self.engine.get_data_parallel_group())
+        group = self.engine.get_data_parallel_group()
+        return positions_read(self.loss_function, self.batch, self.offsets, self.token_count, self.outputs, group)
 
     def teacher(self) -> dict[str, Tensor]:
         """The jagged tensors that the engine must lay out like the labels, and pass to `score` by these names."""
-        names = ("teacher_ids", "teacher_logprobs") if "distillation_losses" in self.outputs() else ()
+        names = ("teacher_ids", "teacher_logprobs") if "distillation_losses" in self.outputs else ()
         return {name: self.batch[name] for name in names}
 
     def score(
@@ -98,7 +115,7 @@ class Request:
         teacher_logprobs: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """verl's outputs. Tensors are [b, s] or [b, s, K], like this rank's tokens."""
-        outputs = self.outputs()
+        outputs = self.outputs
         score = functools.partial(logits.logprobs, label, temperature=temperature, mask=scored, **self.options.of_op)
         top_k = None if teacher_ids is None else teacher_ids.shape[-1]
         top_ids = None
