@@ -404,6 +404,7 @@ def _whole(interface: str, name: str, title: str, *peers: str, **properties: Any
     targets = replace(exact.targets, d_hidden_error=None)
     return (
         replace(exact, largest_batch=True),
+        replace(exact, name=f"{name}-short"),
         _approximate(exact, f"{name}-tolerance", exact.targets),
         _approximate(exact, f"{name}-sparse", targets, skip_mass=0.001, real_data=True),
     )

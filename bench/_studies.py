@@ -63,6 +63,11 @@ STUDIES = {
             of_stock=1.05,
             ranked=True,
         ),
+        Study(
+            "whole-short",
+            sizes={parse_shape(sizes): ("sft-short", "ppo-short") for sizes in _UNTUNED.split()[:3]},
+            of_stock=1.05,
+        ),
         Study("small", ("forward",), _those_below(16, 32, 64, 128, 256), ratio_targets={"A": 1.15}),
         Study("small-step", ("step",), _those_below(1, 16, 48, 256, 2048), also_at=("A", "C"), of_stock=1.0),
         Study(
