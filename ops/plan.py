@@ -223,11 +223,14 @@ def plan_for(inputs: Inputs, options: Options, needs: Needs, caller: Caller) -> 
     return _cached_plan(problem)
 
 
-def two_passes_suffice(token_count: int, options: Options) -> bool:
+def two_passes_suffice(inputs: Inputs, options: Options) -> bool:
     """Whether forward keeps all the logits, and they are few. Two passes then take three matmuls, as the one-pass loss
     does, and much less Python. All ranks get the same answer."""
+    if any(x is None or x.dtype != options.dtype for x in (inputs.hidden, inputs.weight)):
+        return False  # each pass would cast them, where one pass keeps its copies as autocast does
     budget = LIMITS.slab if options.memory_budget is None else min(LIMITS.slab, options.memory_budget)
-    return _can_be_held(options) and 2 * round_up(token_count, SLOT_MULTIPLE) * _rows_of_any_rank(options) <= budget
+    logits = round_up(inputs.token_count, SLOT_MULTIPLE) * _rows_of_any_rank(options)
+    return _can_be_held(options) and 2 * logits <= budget
 
 
 @functools.lru_cache(maxsize=2048)

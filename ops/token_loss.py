@@ -44,9 +44,9 @@ def linear_token_loss(
     return token_loss_with_sink(hidden, without_sink(weight), labels, loss_fn, *per_token, **options)
 
 
-def log_likelihood(out: LogProbs) -> Tensor:
+def log_likelihood(out: LogProbs, counted: Tensor | None = None) -> Tensor:
     """The `loss_fn` of a trainer's plain cross entropy. It needs none of the checks that a user's gets."""
-    return out.log_probs
+    return out.log_probs if counted is None else torch.where(counted, out.log_probs, 0)
 
 
 def token_loss_with_sink(
@@ -67,10 +67,10 @@ def token_loss_with_sink(
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (LogProbs, *per_token), got {type(loss_fn).__name__}")
     call = parse(hidden, weight, labels, with_defaults(options))
-    if loss_fn is log_likelihood and two_passes_suffice(call.inputs.token_count, call.options):
-        result = flat_logprobs(call)
-        return result.log_probs.sum(), unflatten(map_fields(Tensor.detach, result), call.shape)
     extras = [_flatten(f"per_token[{i}]", x, call) for i, x in enumerate(per_token)]
+    if loss_fn is log_likelihood and two_passes_suffice(call.inputs, call.options):
+        result = flat_logprobs(call)
+        return log_likelihood(result, *extras).sum(), unflatten(map_fields(Tensor.detach, result), call.shape)
     scored = call.inputs.labels != call.options.ignore_index
 
     plan = plan_for(call.inputs, call.options, call.needs, "token loss")

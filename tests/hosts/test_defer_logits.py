@@ -144,6 +144,30 @@ def test_a_plain_cross_entropy_in_16_bits(dtype, reduction, ignored, few_logits,
     assert not any(grad.any() for grad in torch.autograd.grad(of_nothing, leaves))
 
 
+@pytest.mark.parametrize("few_logits", [True, False], ids=["two passes", "one pass"])
+def test_logging_the_accuracy_changes_no_bit_of_a_later_step(few_logits, device):
+    model = Model(device, torch.bfloat16)
+    model.backend = "fused"
+
+    def step(labels):
+        model.labels = labels
+        with no_fallback(), limits(**{} if few_logits else {"slab": 0}):
+            loss, _ = loss_and_accuracy(model.stand_in(), model)
+        return torch.autograd.grad(loss, [model.hidden, *model.head.parameters()])
+
+    torch.testing.assert_close(step(model.labels), step(model.labels), atol=0, rtol=0)
+    assert not any(grad.any() for grad in step(torch.full_like(model.labels, -100)))
+
+
+def test_under_autocast_a_cross_entropy_keeps_the_weight_of_its_forward_pass(model):
+    model.backend = "fused"
+    with no_fallback(), torch.autocast(model.ids.device.type, torch.bfloat16):
+        ours, stock = (summed_loss(logits, model) for logits in (model.stand_in(), model.head(model.hidden)))
+    model.head.weight.data.neg_()  # as a fused optimizer does, it leaves the version as it is
+    got, wanted = (torch.autograd.grad(loss, model.hidden)[0] for loss in (ours, stock))
+    assert (got - wanted).norm() < 1e-2 * wanted.norm()
+
+
 def test_inference_mode_keeps_the_hidden_states_of_the_call(model):
     with torch.inference_mode(), no_fallback():
         model.hidden = model.hidden * 1

@@ -98,7 +98,8 @@ def test_the_one_pass_loss_does_not_split_a_large_fp32_weight():
 def test_a_trainers_cross_entropy_takes_two_passes_only_where_they_keep_every_logit():
     def suffice(n, **options):
         plan = plan_on_an_h100(n, 4096, 151936, **options)
-        answer = plans.two_passes_suffice(n, plan.options)
+        operand = torch.empty(0, dtype=plan.options.dtype)
+        answer = plans.two_passes_suffice(mock.Mock(hidden=operand, weight=operand, token_count=n), plan.options)
         assert not answer or plan.kept_rows == 151936
         return answer
 

@@ -250,9 +250,9 @@ class Passes:
 
     def log_likelihood(self, x: Virtual, labels: Tensor, ignore_index: int) -> Tensor:
         """The sum of the labels' log-probs."""
-        if self.done or self.habit.expected:
-            return self.weighted_sum(x, labels, ignore_index, (labels != ignore_index).float(), log_likelihood)
-        return self._run(x, labels, ignore_index, {}, log_likelihood)
+        if not (self.done or self.habit.expected):
+            return self._run(x, labels, ignore_index, {}, log_likelihood)
+        return self._sum(x, labels, ignore_index, {}, log_likelihood, labels != ignore_index)
 
     def weighted_sum(
         self, x: Virtual, labels: Tensor, ignore_index: int, weights: Tensor, loss_fn: LossFunction, **wanted: Any
@@ -262,10 +262,22 @@ class Passes:
         def weighted(out: LogProbs, weights: Tensor) -> Tensor:
             return torch.where(weights != 0, weights * loss_fn(out), 0)
 
+        return self._sum(x, labels, ignore_index, wanted, weighted, weights)
+
+    def _sum(
+        self,
+        x: Virtual,
+        labels: Tensor,
+        ignore_index: int,
+        wanted: dict[str, Any],
+        loss_fn: LossFunction,
+        per_token: Tensor,
+    ) -> Tensor:
+        """The pass may score the ignored tokens too, so `loss_fn` must drop them."""
         if self.done:  # the one-pass loss holds a gradient of the weight until backward, so a loop must not repeat it
-            total = weighted(self.score(x, labels, ignore_index, **wanted), weights).sum()
+            total = loss_fn(self.score(x, labels, ignore_index, **wanted), per_token).sum()
         else:
-            total = self._run(x, labels, ignore_index, wanted, weighted, weights)
+            total = self._run(x, labels, ignore_index, wanted, loss_fn, per_token)
         # A mean over no tokens has a gradient of 0, not NaN.
         return torch.where((labels != ignore_index).any(), total, total.detach())
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from logitless._hosts.replaced import origin
-from logitless._hosts.signatures import signature_of
 
 
 def why_unknown(name: str, given: Mapping[str, Any], known: Collection[str], defaults: Mapping[str, Any]) -> str | None:
@@ -15,7 +14,7 @@ def why_unknown(name: str, given: Mapping[str, Any], known: Collection[str], def
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
-    parameters = signature_of(function).parameters.values()
+    parameters = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty}
 
 

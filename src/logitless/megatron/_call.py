@@ -4,6 +4,7 @@ the output layer's matmul gives a `DeferredLogits`, and `compute_language_model_
 The layer is still called as a module, so DDP's hooks fire and its parameters are gathered in time.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 
 from logitless._hosts.logits import DeferredLogits
 from logitless._hosts.per_thread import current, redirected
-from logitless._hosts.signatures import signature_of
 
 from ._head import deferring_head
 from ._model import has_value_head, tp_group
@@ -44,7 +44,7 @@ class FusedMethod:
         lm, method = self.lm, self.__wrapped__
         if isinstance(getattr(current(getattr(lm, _LOSS)), "__self__", None), _Call):  # `_postprocess` in `forward`
             return method(*args, **kwargs)
-        given = _by_name(method, args) | kwargs
+        given = inspect.signature(method).bind_partial(*args).arguments | kwargs
         wants_loss = given.get("labels") is not None and all(given.get(n) is None for n in _WANT_LOGITS)
         if not (self.defer or wants_loss and PATCH_OPTIONS in vars(lm)) or has_value_head(lm):
             return method(*args, **kwargs)
@@ -52,11 +52,6 @@ class FusedMethod:
         with _Call(lm, given.get("labels"), self.defer, self.unknown_wrapper).running():
             output = method(*args, **kwargs)
         return output if self.defer or type(output) is Tensor else tree_map_only(DeferredLogits, _real, output)
-
-
-@torch.compiler.disable
-def _by_name(method: Any, args: tuple) -> dict[str, Any]:
-    return signature_of(method).bind_partial(*args).arguments
 
 
 def to_deferred(lm: Any, logits: Tensor) -> DeferredLogits:

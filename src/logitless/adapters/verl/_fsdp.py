@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from logitless._hosts.linear_head import HeadCall
 from logitless._hosts.replaced import origin, replaced
-from logitless._hosts.signatures import signature_of
 from logitless.adapters._obstacles import defaults_of, why_replaced, why_unknown
 from logitless.adapters._passes import real
 from logitless.ops.arguments import MIN_TEMPERATURE
@@ -175,7 +174,7 @@ class _Step:
     def prepare_model_outputs(self, output: Any, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         self.ran = True
         request, results = self.request, {}
-        given = signature_of(self.stock_outputs).bind(output, *args, **kwargs).arguments
+        given = inspect.signature(self.stock_outputs).bind(output, *args, **kwargs).arguments
         unknown = why_unknown("prepare_model_outputs", given, _KNOWN_ARGUMENTS, defaults_of(self.stock_outputs))
         logits = request.passes.to_score(output.logits, unknown)
         if logits is not None:
