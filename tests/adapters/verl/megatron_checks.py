@@ -217,7 +217,7 @@ def refuses_a_step_that_bypasses_the_seam():
         def forward_step(self, batch_iter, model, postprocess_micro_batch_func):
             return None
 
-    module = mock.Mock(["tu"], MegatronEngineWithLMHead=Engine)
+    module = mock.Mock([], MegatronEngineWithLMHead=Engine)
     _megatron.patch_engine(module)
     engine = Engine.__new__(Engine)
     engine.model_config = model_config()

@@ -59,7 +59,7 @@ class Request:
     def turn_verls_kernel_off(self) -> None:
         from verl.utils.tensordict_utils import assign_non_tensor
 
-        if self.asks("use_fused_kernels", default=self.engine.engine_config.use_fused_kernels):
+        if self.asks("use_fused_kernels", default=True):
             assign_non_tensor(self.batch, use_fused_kernels=False)
 
     @functools.cached_property
