@@ -1,5 +1,6 @@
 """Batches and losses as verl's trainers send them to either engine. Import it inside a rank only."""
 
+import dataclasses
 from functools import partial
 
 import torch
@@ -17,11 +18,20 @@ def loss_function(name, strategy):
     actor = configs.ActorConfig(
         strategy=strategy, rollout_n=1, ppo_micro_batch_size_per_gpu=2, entropy_coeff=0.3, use_kl_loss=True
     )
-    if name in ("distill", "distill-only"):
+    if name == "centred":
+        from verl.trainer.config.algorithm import RolloutCorrectionConfig
+        from verl.trainer.ppo.score_centering import score_centering_ppo_loss
+
+        correction = RolloutCorrectionConfig(
+            rollout_is=None, bypass_mode=True, loss_type="reinforce", score_centering=True
+        )
+        policy_loss = configs.PolicyLossConfig(loss_mode="bypass_mode", rollout_correction=correction)
+        return partial(score_centering_ppo_loss, config=dataclasses.replace(actor, policy_loss=policy_loss))
+    if name in ("distill", "distill-only", "distill-tail"):
         from verl.trainer.distillation.losses import distillation_ppo_loss
 
         loss = configs.DistillationLossConfig(
-            loss_mode="forward_kl_topk",
+            loss_mode="forward_kl_topk_tail" if name == "distill-tail" else "forward_kl_topk",
             topk=TOP_K,
             use_policy_gradient=False,
             use_task_rewards=name == "distill",
@@ -51,6 +61,8 @@ def make_batch(kind="padded", temperature=(0.7, 1.0, 1.6, 0.4), seed=0, **flags)
         "teacher_ids": _nested([top.indices.int() for top in teacher]),
         "teacher_logprobs": _nested([top.values for top in teacher]),
     }
+    if flags.get("score_centering"):
+        fields |= {"rollout_topk_ids": fields["teacher_ids"], "rollout_topk_log_probs": fields["teacher_logprobs"]}
     masks = [torch.ones(r, dtype=torch.int64) for r in RESPONSES]
     masks[1][3:6] = 0  # a tool's output
     if kind == "sft":

@@ -124,10 +124,11 @@ def compare_value_model():
     def loss(model_output, data, dp_group):
         return model_output["values"].values().square().mean(), {}
 
+    settings = {"model_type": "value_model", "use_fused_kernels": False}  # as verl's PPO trainer sets up its critic
     with without_adapter():
-        want = step(loss, model_type="value_model")
+        want = step(loss, **settings)
     with adapter_says():
-        got = step(loss, model_type="value_model")
+        got = step(loss, **settings)
     assert list(got.outputs) == ["values"]
     assert_same(got, want, "all")
 
@@ -158,7 +159,7 @@ def compare_registered_distillation_mode():
 
 
 def compare_on_a_later_verl(**settings):
-    with mock.patch.object(verl, "__version__", "0.10.0"):
+    with mock.patch.object(verl, "__version__", "1.0.0"):
         compare(**settings)
 
 
@@ -174,8 +175,8 @@ def compare_tinker_worker():
     """Its client gets the log-probs of every token, from a training step too."""
     from verl.workers.engine_workers_tinker import TinkerTrainingWorker
 
-    def log_probs():
-        engine, worker = build_engine(), TinkerTrainingWorker.__new__(TinkerTrainingWorker)
+    def log_probs(**settings):
+        engine, worker = build_engine(**settings), TinkerTrainingWorker.__new__(TinkerTrainingWorker)
         vars(worker).update(engine=engine, engine_config=engine.engine_config, model_config=engine.model_config)
         vars(worker).update(device_name=rank_device().type, flops_counter=None, profiler=None)
         worker.set_loss_fn(batches.loss_function("sft", "fsdp"))
@@ -183,7 +184,7 @@ def compare_tinker_worker():
         return [output["log_probs"].values() for output in outputs]
 
     with without_adapter():
-        want = log_probs()
+        want = log_probs(use_fused_kernels=False)
     with adapter_says(log=LOG_LINE):
         got = log_probs()
     assert all(x.all() for x in want)
@@ -224,7 +225,7 @@ def keeps_verls_fused_forward(warning, **settings):
     """An engine that is not served must not lose the memory that verl's own option saves."""
     settings |= {"batch": {"temperature": 0.7}, "tied": True, "fused_kernel_options": {"impl_backend": "torch"}}
     with without_adapter():
-        want = step(**settings | {"strategy": "fsdp2"})
+        want = step(**settings | {"strategy": "fsdp2", "use_fused_kernels": False})
     restore_forward = mock.patch.object(Qwen3ForCausalLM, "forward", Qwen3ForCausalLM.forward)  # verl replaces it
     with restore_forward, adapter_says(warning):
         got = step(use_fused_kernels=True, **settings)
@@ -266,6 +267,31 @@ def compare_unknown_setting():
         compare("all", batch={"halve": True}, warning="it does not know the halve that", fused=False)
 
 
+def configure(**settings):
+    """After the engine is built, since verl's configs are frozen and refuse a name that they do not have."""
+    return lambda engine: vars(engine.engine_config).update(settings)
+
+
+def compare_unknown_engine_setting():
+    """A later verl halves the log-probs when the engine's config says so."""
+    halve = 'if self.engine_config.halve: model_output["log_probs"] = log_probs / 2'
+    with rewritten(
+        FSDPEngineWithLMHead.prepare_model_outputs, {"return model_output": f"{halve}\n    return model_output"}
+    ):
+        compare(prepare=configure(halve=False, entropy_checkpointing=True, entropy_from_logits_with_chunking=True))
+        compare("all", prepare=configure(halve=True), warning="it does not know the halve that", fused=False)
+
+
+def has_the_samplers_bits():
+    """`batch_invariant` asks for the bits that vLLM's sampler has. Only verl's set-up of it needs vLLM."""
+    settings = {"loss": None, "dtype": "bf16", "use_fused_kernels": False, "prepare": configure(batch_invariant=True)}
+    with without_adapter():
+        want = step(**settings)
+    with adapter_says("it does not know the batch_invariant that"):
+        got = step(**settings)
+    assert torch.equal(got.outputs["log_probs"], want.outputs["log_probs"])
+
+
 def compare_replaced_helper():
     stock = transformer_impl.logprobs_from_logits
     sharpened = wraps(stock)(lambda logits, **kwargs: stock(logits * 2, **kwargs))
@@ -292,8 +318,8 @@ def holds_nothing_after_a_step():
 def trains_like_stock(**settings):
     """Three optimizer steps, each after a pass without gradients, as in PPO."""
 
-    def gradient_norms():
-        engine, norms = build_engine(**settings), []
+    def gradient_norms(**more):
+        engine, norms = build_engine(**settings, **more), []
         for _ in range(3):
             with engine.eval_mode():
                 engine.infer_batch(make_batch(engine))
@@ -303,7 +329,7 @@ def trains_like_stock(**settings):
         return norms
 
     with without_adapter():
-        want = gradient_norms()
+        want = gradient_norms(use_fused_kernels=False)
     with adapter_says(log=LOG_LINE):
         got = gradient_norms()
     assert got == pytest.approx(want, rel=1e-4) and len(set(want)) == 3

@@ -2,7 +2,6 @@
 
 import inspect
 import tempfile
-import warnings
 from functools import partial, wraps
 from unittest import mock
 
@@ -15,6 +14,7 @@ from ray import cloudpickle
 from verl.models.mcore import model_forward_fused
 from verl.workers.config import MtpConfig
 
+from logitless import FallbackWarning
 from tests.adapters.later import rewritten
 from tests.adapters.verl import megatron_engine as verl_engine
 from tests.adapters.verl.batches import VOCAB, loss_function, make_batch
@@ -106,7 +106,9 @@ def compare_recorded_logits(verls_kernel, model=(), **settings):
 
     reason = "Megatron is recording the logits"
     # verl's kernel needs a GPU and 16-bit inputs, so its twin runs in its place.
-    twin = mock.patch.object(model_forward_fused, "linear_cross_entropy", wraps=linear_cross_entropy)
+    twin = mock.patch.object(
+        model_forward_fused, "linear_cross_entropy", wraps=lambda *args, impl_backend=None: linear_cross_entropy(*args)
+    )
     with tempfile.TemporaryDirectory() as folder, twin as kernel, mock.patch("torch.save"):
         settings = {"use_fused_kernels": True, "batch": {"temperature": 0.7, "calculate_entropy": True}} | settings
         settings["model"] = dict(model, config_logger_dir=folder)
@@ -133,24 +135,41 @@ def takes_options():
 
 
 def compare_on_a_later_verl():
-    with mock.patch("verl.__version__", "0.10.0"):
+    with mock.patch("verl.__version__", "1.0.0"):
         compare()
 
 
 def compare_unknown_argument():
     """A later verl passes its processor a scale, which is 1 by default."""
     engine_class = verl_engine.MegatronEngineWithLMHead
-    signature, body = "data_format: str,\n):", "data_format: str, scale=1.0):\n    logits = logits * scale"
+    signature, body = ",\n):", ", scale=1.0):\n    logits = logits * scale"
     with rewritten(engine_class._lm_head_logits_processor, {signature: body}):
         for scale in (1.0, 2.0):
             passed = "batch=batch,\n"
             with rewritten(inspect.unwrap(engine_class.forward_step), {passed: f"scale={scale}, {passed}"}):
-                want = step(stock=True)
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
-                    got = step(stock=False)
-            assert_same(got, want, "responses" if scale == 1 else "all")
-            assert any("does not know the scale" in str(w.message) for w in caught) == (scale != 1)
+                if scale == 1:
+                    compare()
+                else:
+                    compare_with_verls_processor("scale")
+
+
+def compare_with_verls_processor(unknown, **settings):
+    """The head gives a warning of its own too, once that processor reads the logits."""
+    want = step(stock=True, **settings)
+    with pytest.warns(FallbackWarning) as caught:
+        got = step(stock=False, **settings)
+    assert any(f"does not know the {unknown} that" in str(w.message) for w in caught)
+    assert_same(got, want, "all")
+
+
+def compare_unknown_engine_setting():
+    """A later verl doubles the logits when the engine's config says so."""
+    processor = verl_engine.MegatronEngineWithLMHead._lm_head_logits_processor
+    with rewritten(
+        processor, {",\n):": ",\n):\n    logits = logits * (1 + self.engine_config.use_dist_checkpointing)"}
+    ):
+        compare(entropy_from_logits_with_chunking=True)
+        compare("all", use_dist_checkpointing=True, warning="it does not know the use_dist_checkpointing that")
 
 
 def is_on_policy(loss="ppo", flags=()):
@@ -220,7 +239,7 @@ def refuses_a_step_that_bypasses_the_seam():
     module = mock.Mock([], MegatronEngineWithLMHead=Engine)
     _megatron.patch_engine(module)
     engine = Engine.__new__(Engine)
-    engine.model_config = model_config()
+    engine.model_config, engine.engine_config = model_config(), verl_engine.configs.McoreEngineConfig()
     with pytest.raises(RuntimeError, match="needs forward_step to call verl.models.mcore.get_mcore_"):
         engine.forward_step(iter([make_batch()]), megatron_models.build_gpt(), print)
 

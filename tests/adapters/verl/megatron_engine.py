@@ -35,7 +35,7 @@ def model_config(vision=False, **settings):
     return config
 
 
-def build_engine(model, config, *, stock=False, value_model=False, thd=True, use_fused_kernels=False):
+def build_engine(model, config, *, stock=False, value_model=False, thd=True, use_fused_kernels=False, **more):
     class Engine(MegatronEngineWithValueHead if value_model else MegatronEngineWithLMHead):
         def _build_tf_config(self):
             self.tf_config, self.is_value_model = model.config, value_model
@@ -53,6 +53,7 @@ def build_engine(model, config, *, stock=False, value_model=False, thd=True, use
         use_fused_kernels=use_fused_kernels,
         tensor_model_parallel_size=mpu.get_tensor_model_parallel_world_size(),
         context_parallel_size=mpu.get_context_parallel_world_size(),
+        **more,
     )
     engine = Engine(config, engine_config, None, None)
     with (

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from logitless.ops import plan
-from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, from_0_9_1
+from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, from_0_9_1, from_0_10
 from tests.support.no_gpu import verl as no_gpu
 from tests.support.ranks import own_ranks
 
@@ -278,9 +278,23 @@ def test_another_engine_gets_a_warning_and_keeps_verls_fused_option(check):
     check("leaves_another_engine")
 
 
-@pytest.mark.parametrize("name", ["unknown_setting", "replaced_helper"])
+@pytest.mark.parametrize("name", ["unknown_setting", "unknown_engine_setting", "replaced_helper"])
 def test_what_a_fused_step_would_ignore_goes_to_verls_own_code(check, name):
     check(f"compare_{name}")
+
+
+@from_0_10
+def test_batch_invariant_keeps_the_samplers_bits(check):
+    check("has_the_samplers_bits")
+
+
+@from_0_10
+@pytest.mark.parametrize(
+    ("loss", "batch", "warning"),
+    [("centred", {"score_centering": True}, "the score_centering that"), ("distill-tail", TOP_K, "loss differs")],
+)
+def test_other_top_k_losses_get_logits(compare, loss, batch, warning):
+    compare(loss=loss, batch=batch, scored="all", warning=warning, fused=False)
 
 
 def test_nothing_outlives_a_step(check):

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, installed_version
+from tests.adapters.verl.versions import VERL, from_0_8, from_0_9, from_0_9_1, from_0_10, installed_version
 
 if installed_version("megatron-core") >= (0, 20) and VERL <= (0, 9):
     pytest.skip("verl cannot import megatron-core 0.20 or later; install 0.19", allow_module_level=True)
@@ -153,8 +153,25 @@ def test_a_later_verl_keeps_the_skipping():
 
 
 @from_0_9
-def test_an_unknown_argument_goes_to_verls_own_processor():
-    check("compare_unknown_argument")
+@pytest.mark.parametrize("name", ["argument", "engine_setting"])
+def test_what_is_unknown_goes_to_verls_own_processor(name):
+    check(f"compare_unknown_{name}")
+
+
+@from_0_10
+def test_score_centering_gets_logits():
+    check("compare_with_verls_processor", unknown="score_centering", loss="centred", batch={"score_centering": True})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(ENTROPY, id="ppo", marks=from_0_9_1),
+        pytest.param({"loss": "distill", "batch": {"distillation_use_topk": True}}, id="top-k", marks=from_0_10),
+    ],
+)
+def test_pad_to_length(settings):
+    compare({"cp": 2}, pad_to_length=True, pad_to_length_bucket=64, **settings)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class Engine:
     ],
 )
 def test_an_unknown_megatron_seam_is_an_error(engine, getter, needs):
-    with pytest.raises(RuntimeError, match=f"it needs {needs}.*Use verl 0.7.1, 0.8 or 0.9"):
+    with pytest.raises(RuntimeError, match=f"it needs {needs}.*Use verl 0.7.1 to 0.10"):
         _megatron._check_seams(_module(MegatronEngineWithLMHead=engine), SimpleNamespace(**{getter: print}))
 
 
@@ -76,7 +76,7 @@ def _module(**classes):
 def test_an_unknown_fsdp_seam_is_an_error(change, needs):
     names = "_build_module", "forward_step", "prepare_model_inputs", "prepare_model_outputs"
     engine = type("Engine", (), dict.fromkeys(names, lambda self, micro_batch, loss_function, output: None) | change)
-    with pytest.raises(RuntimeError, match=f"it needs {needs}.*Use verl 0.7.1, 0.8 or 0.9"):
+    with pytest.raises(RuntimeError, match=f"it needs {needs}.*Use verl 0.7.1 to 0.10"):
         _fsdp.patch_engine(_module(FSDPEngineWithLMHead=engine, FSDPEngineWithValueHead=engine))
 
 

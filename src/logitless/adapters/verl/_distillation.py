@@ -36,8 +36,10 @@ def forward_kl_topk(
     floor = settings(loss_function).log_prob_min_clamp
     clamped_p, clamped_q = (log_p, log_q) if floor is None else (log_p.clamp(min=floor), log_q.clamp(min=floor))
     terms = overlap_terms = clamped_q.exp() * (clamped_q - clamped_p)
-    if engine == "Megatron":  # it sums the masses after the clamp, and gives its metrics no gradient
-        log_p, log_q, overlap_terms = clamped_p.detach(), clamped_q, terms.detach()
+    if engine == "Megatron":
+        if _megatron_clamps_masses():
+            log_p, log_q = clamped_p, clamped_q
+        log_p, overlap_terms = log_p.detach(), terms.detach()  # its metrics have no gradient
 
     top_ids = top_ids.sort().values
     place = torch.searchsorted(top_ids, teacher_ids.to(top_ids.dtype)).clamp(max=top_ids.shape[-1] - 1)
@@ -45,6 +47,13 @@ def forward_kl_topk(
     advantage = -(overlap_terms * in_both).sum(-1) / in_both.sum(-1).clamp(min=1)
     values = terms.sum(-1), log_p.exp().sum(-1), log_q.exp().sum(-1), in_both.sum(-1), advantage
     return dict(zip(OUTPUTS, values, strict=True))
+
+
+def _megatron_clamps_masses() -> bool:
+    import verl
+    from packaging.version import Version
+
+    return Version(verl.__version__).release < (0, 10)
 
 
 def why_not_forward_kl_topk(loss_function: Any, split: Split) -> str | None:

@@ -22,6 +22,7 @@ from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_fallback
 
 from ._distillation import Split
+from ._engine_config import why_configured
 from ._host import VERL, announce
 from ._request import FLAGS, Options, Request
 
@@ -130,6 +131,7 @@ def _why_stock(module: ModuleType, engine: Any, lm: Any, batch: Any) -> str | No
     settings = {key: batch[key] or None for key in sorted(named) if not isinstance(batch[key], Tensor)}
     return (
         why_unknown("prepare_model_outputs", settings, _KNOWN_SETTINGS, {})
+        or why_configured(engine, engine.prepare_model_outputs)
         or why_replaced("verl", module, "logprobs_from_logits")
         or why_replaced("verl", module.verl_F, "entropy_from_logits", "calculate_sum_pi_squared_from_logits")
     )

@@ -5,7 +5,7 @@ import logging
 
 from logitless._hosts.seams import Host
 
-VERL = Host("verl", "verl", "Use verl 0.7.1, 0.8 or 0.9, or take the adapter out of external_lib")
+VERL = Host("verl", "verl", "Use verl 0.7.1 to 0.10, or take the adapter out of external_lib")
 
 _logger = logging.getLogger(__package__)
 _logger.setLevel(logging.INFO)  # verl sets the root logger to WARNING

@@ -25,6 +25,7 @@ from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_fallback
 
 from ._distillation import Split
+from ._engine_config import why_configured
 from ._host import VERL, announce
 from ._request import FLAGS, Options, Request
 
@@ -32,7 +33,9 @@ ENGINE_MODULE = "verl.workers.engine.megatron.transformer_impl"
 _GETTERS = ("get_mcore_engine_forward_fn", "get_mcore_forward_no_padding_fn")  # from 0.8; 0.7
 _POSTPROCESS = "postprocess_micro_batch_func"
 _PROCESSOR = "_lm_head_logits_processor"  # from 0.9; before, a closure that no subclass can change
-_PROCESSOR_TAKES = {*FLAGS, "label", "temperature", "logits_processor_func", "batch", "data_format"}
+# With these verl's top-k loss lays out the teacher's tensors. A fused step gets them laid out with the labels.
+_LAYOUT = ("data_format", "pad_to_length_bucket", "cp_layout", "local_cp_size")
+_PROCESSOR_TAKES = {*FLAGS, *_LAYOUT, "label", "temperature", "logits_processor_func", "batch"}
 _HELPERS = ("vocab_parallel_log_probs_from_logits", "vocab_parallel_entropy", "vocab_parallel_sum_pi_squared")
 
 
@@ -102,8 +105,11 @@ def _split() -> Split:
 
 
 def _why_stock(engine: Any, model: Any) -> str | None:
-    if hasattr(engine, _PROCESSOR) and origin(getattr(engine, _PROCESSOR)) != f"{ENGINE_MODULE}.{_PROCESSOR}":
-        return f"the engine has its own {_PROCESSOR}"
+    if processor := getattr(engine, _PROCESSOR, None):
+        if origin(processor) != f"{ENGINE_MODULE}.{_PROCESSOR}":
+            return f"the engine has its own {_PROCESSOR}"
+        if reason := why_configured(engine, processor):
+            return reason
     try:
         language_model(model)
     except TypeError:
