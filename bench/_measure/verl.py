@@ -106,6 +106,7 @@ def _model_config(contender: str, batch: Batch) -> SimpleNamespace:
         lora_rank=0,
         use_remove_padding=True,
         use_fused_kernels=False,
+        use_liger=False,
         fused_kernel_options=batch.speed_options,
     )
 

@@ -35,7 +35,7 @@ from logitless.bench._report.markdown import table
 
 # In this order, since the adapter stays on once it has been imported.
 PATHS: dict[str, dict[str, Any]] = {
-    "verl stock": {},
+    "verl stock": {"use_fused_kernels": False},
     "verl fused, torch": {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}},
     "verl fused, triton": {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "triton"}},
     "logitless": {"external_lib": "logitless.adapters.verl"},
