@@ -42,7 +42,7 @@ def why_unfused(lm: Any) -> str | None:
         return "the output weight is sharded beyond tensor parallelism"
     if getattr(config, "mtp_kl_loss_weight", 0) > 0:
         return "mtp_kl_loss_weight distils from the full logits"
-    if getattr(config, "batch_invariant_mode", False) or _batch_invariant_kernels_enabled():
+    if is_batch_invariant(config):
         return "batch_invariant_mode asks for the very bits that Megatron's inference gives"
     if config.config_logger_dir or _logits_observed():
         return "Megatron is recording the logits"
@@ -116,6 +116,10 @@ def _overrides(module: nn.Module, base: type, name: str) -> bool:
 def _set_on_instance(module: nn.Module, name: str) -> bool:
     function = getattr(current(getattr(module, name)), "__func__", None)
     return current(function) is not current(getattr(type(module), name))
+
+
+def is_batch_invariant(config: Any) -> bool:
+    return getattr(config, "batch_invariant_mode", False) or _batch_invariant_kernels_enabled()
 
 
 def _batch_invariant_kernels_enabled() -> bool:

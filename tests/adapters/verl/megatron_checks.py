@@ -70,13 +70,13 @@ class ValueHead(torch.nn.Linear):
         return super().forward(hidden), None
 
 
-def step(*, stock, loss="ppo", batch=None, model=None, head=None, vision=False, options=None, **engine):
+def step(*, stock, loss="ppo", batch=None, model=None, head=None, vision=False, options=None, liger=False, **engine):
     """One `forward_backward_batch` of two micro-batches on a fresh model."""
     model = megatron_models.build_gpt(vocab=VOCAB, **model or {})
     if head:
         model.output_layer = head(model.output_layer)
     mtp = MtpConfig(enable=True, enable_train=True) if model.config.mtp_num_layers else MtpConfig()
-    config = model_config(vision, mtp=mtp, fused_kernel_options=options or {})
+    config = model_config(vision, mtp=mtp, fused_kernel_options=options or {}, use_liger=liger)
     if stock:
         engine["use_fused_kernels"] = False
     data = make_batch(use_fused_kernels=engine.get("use_fused_kernels", False), **batch or {})
@@ -121,6 +121,15 @@ def compare_recorded_logits(verls_kernel, model=(), **settings):
         else:
             compare("all", warning=f"full logits of this GPTModel: {reason}", **settings)
     assert kernel.call_count == 2 * verls_kernel
+
+
+def compare_batch_invariant_mode():
+    def head(layer):  # set this late, since Megatron's own check of the mode asks for flash-attn
+        layer.config.batch_invariant_mode = True
+        return layer
+
+    warning = "full logits of this GPTModel: batch_invariant_mode"
+    compare("all", head=head, warning=warning, use_fused_kernels=True, batch={"temperature": 0.7})
 
 
 def compare_low_rank_head():

@@ -196,6 +196,7 @@ def test_a_head_that_falls_back_keeps_verls_kernel(layout, model):
         pytest.param({"use_fused_kernels": False}, id="not-asked-for"),
         pytest.param({"layout": {"tp": 2}}, id="tp2-without-sp"),
         pytest.param({"thd": False}, id="bshd"),
+        pytest.param({"liger": True}, id="liger"),
         pytest.param({"batch": {}}, id="a-temperature-for-each-sample"),
         pytest.param({"batch": {"temperature": 0.7, "calculate_sum_pi_squared": True}}, id="sum", marks=from_0_8),
         pytest.param({"model": {"use_mup": True, "mup_output_mult": 0.3}}, id="mup", marks=has_mup),
@@ -203,6 +204,10 @@ def test_a_head_that_falls_back_keeps_verls_kernel(layout, model):
 )
 def test_a_head_that_falls_back_makes_logits_where_verls_kernel_would_be_wrong(settings):
     check("compare_recorded_logits", verls_kernel=False, **settings)
+
+
+def test_batch_invariant_mode_gets_logits_and_not_verls_kernel():
+    check("compare_batch_invariant_mode")
 
 
 def test_a_step_that_bypasses_the_seam_is_an_error():

@@ -20,7 +20,7 @@ from logitless.adapters._obstacles import defaults_of, why_replaced, why_unknown
 from logitless.adapters._passes import real
 from logitless.megatron import defer_logits
 from logitless.megatron._model import holds_head, language_model, tp_group
-from logitless.megatron._reasons import why_unfused
+from logitless.megatron._reasons import is_batch_invariant, why_unfused
 from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_fallback
 
@@ -142,6 +142,7 @@ def _kernel_fits_model(model: Any, lm: Any) -> bool:
         torch.nn.modules.module._global_forward_hooks,
         not origin(getattr(head, "_forward_impl", head.forward)).startswith("megatron.core."),
         getattr(config, "use_mup", False),
+        is_batch_invariant(config),
         config.defer_embedding_wgrad_compute,
         type(weight) not in (Tensor, torch.nn.Parameter) or getattr(head, "gtp_remat_size", 1) > 1,
         getattr(getattr(model, "ddp_config", None), "overlap_param_gather", False),  # a hook waits for the weight
@@ -152,6 +153,8 @@ def _kernel_fits_model(model: Any, lm: Any) -> bool:
 
 def _kernel_fits_batch(engine: Any, request: Request) -> bool:
     if not engine.engine_config.use_remove_padding or engine.model_config.mtp.enable:
+        return False
+    if engine.model_config.use_liger:  # its set-up is a collective, which stages without the head would never join
         return False
     one_temperature = len(torch.as_tensor(request.batch["temperature"]).unique()) == 1
     return one_temperature and not (request.asks("calculate_sum_pi_squared") or request.asks("distillation_use_topk"))
