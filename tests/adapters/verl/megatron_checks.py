@@ -28,6 +28,7 @@ from tests.adapters.verl.comparison import (
     run_batch,
 )
 from tests.adapters.verl.megatron_engine import build_engine, model_config
+from tests.adapters.verl.versions import VERL
 from tests.megatron import models as megatron_models
 
 LOG_LINE = "logitless now computes the log-probs of verl's Megatron engine"
@@ -268,7 +269,10 @@ def matches_verls_kernel():
         outputs = kernel(hidden, weight, labels, 0.7, "none", None)
         return *outputs, *torch.autograd.grad(outputs, (hidden, weight), [torch.ones_like(x) for x in outputs])
 
-    for got, want in zip(results(ours), results(theirs), strict=True):
+    expected = list(results(theirs))
+    if VERL >= (0, 10):  # its outputs take the labels' shape, and ours stay flat as in 0.9
+        expected[:2] = [output.flatten() for output in expected[:2]]
+    for got, want in zip(results(ours), expected, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         assert (got - want).norm() < TOLERANCE[got.dtype] * want.norm()
 
