@@ -1,13 +1,17 @@
 """Importing this makes Triton's interpreter several times faster, and its matmul as repeatable as a GPU's."""
 
+import functools
 import importlib.util
 
 if importlib.util.find_spec("triton"):
     import numpy as np
+    import triton.language as tl
     from triton.runtime import interpreter
 
     _launch, _patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
-    _patched = set()
+    _init_block_type, _init_tensor = tl.block_type.__init__, tl.tensor.__init__
+    _convert_float, _np_dtype = interpreter._convert_float, functools.cache(interpreter._get_np_dtype)
+    _patched, _block_types, _tensors = set(), {}, {}
 
     def _launch_afresh(*args, **kwargs):
         _patched.clear()
@@ -20,14 +24,36 @@ if importlib.util.find_spec("triton"):
         _patched.add(function.__module__)
         return _patch_language(function)
 
+    def _copy_block_type(self, element_ty, shape):
+        """Each operation builds several types and tensors, which takes longer than its arithmetic."""
+        key = element_ty.name, *map(int, shape)
+        if key not in _block_types:
+            _init_block_type(self, element_ty, shape)
+            _block_types[key] = dict(vars(self))
+        vars(self).update(_block_types[key])
+
+    def _copy_tensor(self, handle, type):
+        if type.name not in _tensors:
+            _init_tensor(self, None, type)
+            _tensors[type.name] = dict(vars(self))
+        vars(self).update(_tensors[type.name], handle=handle)
+
+    def _widen_bf16_by_a_shift(data, source, target, rounding):
+        if source.is_bf16() and target.is_fp32():
+            return data.view(np.uint16).astype(np.uint32) << 16
+        return _convert_float(data, source, target, rounding)
+
     def _dot_in_fp64(self, a, b, acc, *_):
         """On some CPUs numpy's fp32 matmul orders a row's sum by its place in the tile. Tensor cores do not."""
         with np.errstate(all="ignore"):
             product = np.matmul(a.data, b.data, dtype=np.float64).astype(acc.data.dtype)
             return interpreter.TensorHandle(product + acc.data, acc.dtype.scalar)
 
+    tl.block_type.__init__, tl.tensor.__init__ = _copy_block_type, _copy_tensor
     interpreter.InterpreterBuilder.create_dot = _dot_in_fp64
     interpreter.GridExecutor.__call__ = _launch_afresh
     interpreter._patch_lang = _patch_once_a_launch
+    interpreter._convert_float = _widen_bf16_by_a_shift
+    interpreter._get_np_dtype = lambda dtype: _np_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
     # It would compute an overflow check for every integer operation, which it then ignores.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
