@@ -63,6 +63,7 @@ def make_batch(kind="padded", temperature=(0.7, 1.0, 1.6, 0.4), seed=0, **flags)
     }
     if flags.get("score_centering"):
         fields |= {"rollout_topk_ids": fields["teacher_ids"], "rollout_topk_log_probs": fields["teacher_logprobs"]}
+        fields["rollout_support_complete"] = _nested([torch.arange(n) % 3 == 0 for n in lengths])
     masks = [torch.ones(r, dtype=torch.int64) for r in RESPONSES]
     masks[1][3:6] = 0  # a tool's output
     if kind == "sft":

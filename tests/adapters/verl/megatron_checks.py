@@ -163,11 +163,11 @@ def compare_unknown_argument():
                     compare_with_verls_processor("scale")
 
 
-def compare_with_verls_processor(unknown, **settings):
+def compare_with_verls_processor(unknown):
     """The head gives a warning of its own too, once that processor reads the logits."""
-    want = step(stock=True, **settings)
+    want = step(stock=True)
     with pytest.warns(FallbackWarning) as caught:
-        got = step(stock=False, **settings)
+        got = step(stock=False)
     assert any(f"does not know the {unknown} that" in str(w.message) for w in caught)
     assert_same(got, want, "all")
 

@@ -21,7 +21,8 @@ strategies = pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
 layouts = pytest.mark.parametrize(
     "layout", [{}, {"use_remove_padding": False}, {"ulysses": 2}], ids=["packed", "padded", "ulysses"]
 )
-TOP_K = {"distillation_use_topk": True}
+TOP_K, CENTRED = {"distillation_use_topk": True}, {"score_centering": True}
+PAD_TO_LENGTH = {"pad_to_length": True, "pad_to_length_bucket": 64}
 
 
 def _call(name, interpret=False, **kwargs):
@@ -147,7 +148,7 @@ def test_nested_batch_in_micro_batches_of_a_token_budget(compare):
 @from_0_9
 def test_pad_to_length(compare, ulysses):
     """With 64 tokens a row, the second Ulysses rank has nothing but padding."""
-    compare(ulysses=ulysses, engine={"pad_to_length": True, "pad_to_length_bucket": 64})
+    compare(ulysses=ulysses, engine=PAD_TO_LENGTH)
 
 
 @layouts
@@ -289,12 +290,24 @@ def test_batch_invariant_keeps_the_samplers_bits(check):
 
 
 @from_0_10
+@layouts
+def test_top_k_distillation_with_a_tail(compare, layout):
+    compare(loss="distill-tail", batch=TOP_K, outputs=["distillation_losses", "tail_loss", "overlap_count"], **layout)
+
+
+@from_0_10
 @pytest.mark.parametrize(
-    ("loss", "batch", "warning"),
-    [("centred", {"score_centering": True}, "the score_centering that"), ("distill-tail", TOP_K, "loss differs")],
+    "layout",
+    [{}, {"use_remove_padding": False}, {"ulysses": 2}, {"ulysses": 2, "engine": PAD_TO_LENGTH}],
+    ids=["packed", "padded", "ulysses", "pad-to-length"],
 )
-def test_other_top_k_losses_get_logits(compare, loss, batch, warning):
-    compare(loss=loss, batch=batch, scored="all", warning=warning, fused=False)
+def test_score_centering(compare, layout):
+    compare(loss="centred", batch=CENTRED, scored="all", outputs=["log_probs", "sc_correction"], **layout)
+
+
+@from_0_10
+def test_own_score_centering_loss_gets_logits(compare):
+    compare(loss="own-distill", batch=CENTRED, scored="all", warning="takes the logits", fused=False)
 
 
 def test_nothing_outlives_a_step(check):

@@ -159,8 +159,17 @@ def test_what_is_unknown_goes_to_verls_own_processor(name):
 
 
 @from_0_10
-def test_score_centering_gets_logits():
-    check("compare_with_verls_processor", unknown="score_centering", loss="centred", batch={"score_centering": True})
+@pytest.mark.parametrize("padding", [{}, {"pad_to_length": True, "pad_to_length_bucket": 64}], ids=["packed", "padded"])
+def test_score_centering(padding):
+    settings = {"loss": "centred", "batch": {"score_centering": True}, "outputs": ["log_probs", "sc_correction"]}
+    compare({"tp": 2, "cp": 2}, model=SP, scored="all", **settings, **padding)
+
+
+@from_0_10
+@layouts
+def test_top_k_distillation_with_a_tail(thd):
+    settings = {"loss": "distill-tail", "batch": {"distillation_use_topk": True}, "outputs": ["tail_loss"]}
+    compare({"tp": 2, "cp": 2}, model=SP, thd=thd, **settings)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from logitless._hosts.replaced import origin
 
 MODULE = "verl.trainer.distillation.losses"
 LOSS = f"{MODULE}.distillation_ppo_loss"
-OUTPUTS = ("distillation_losses", "student_mass", "teacher_mass", "overlap_count", "overlap_token_advantage")
+_OUTPUTS = ("distillation_losses", "student_mass", "teacher_mass", "overlap_count", "overlap_token_advantage")
 
 _verdicts: WeakKeyDictionary[Callable[..., Any], str | None] = WeakKeyDictionary()
 
@@ -29,13 +29,24 @@ def settings(loss_function: Any) -> Any:
     return loss_function.keywords["distillation_config"].distillation_loss
 
 
+def outputs(loss_function: Any) -> tuple[str, ...]:
+    has_tail = settings(loss_function).loss_mode == "forward_kl_topk_tail"
+    return (*_OUTPUTS, "tail_loss") if has_tail else _OUTPUTS
+
+
 def forward_kl_topk(
     loss_function: Any, engine: str, log_p: Tensor, top_ids: Tensor, teacher_ids: Tensor, log_q: Tensor
 ) -> dict[str, Tensor]:
-    """`OUTPUTS` as [b, s]. `log_p` and `log_q` are the student's and the teacher's log-probs of `teacher_ids`."""
+    """`outputs` as [b, s]. `log_p` and `log_q` are the student's and the teacher's log-probs of `teacher_ids`."""
     floor = settings(loss_function).log_prob_min_clamp
     clamped_p, clamped_q = (log_p, log_q) if floor is None else (log_p.clamp(min=floor), log_q.clamp(min=floor))
     terms = overlap_terms = clamped_q.exp() * (clamped_q - clamped_p)
+    losses, tail = terms.sum(-1), []
+    if "tail_loss" in outputs(loss_function):
+        from verl.trainer.distillation.tail_kl import compute_tail_bucket_kl
+
+        tail = [compute_tail_bucket_kl(log_p.exp().sum(-1), log_q.exp().sum(-1), settings(loss_function).tail_mass_eps)]
+        losses = losses + tail[0]
     if engine == "Megatron":
         if _megatron_clamps_masses():
             log_p, log_q = clamped_p, clamped_q
@@ -45,8 +56,8 @@ def forward_kl_topk(
     place = torch.searchsorted(top_ids, teacher_ids.to(top_ids.dtype)).clamp(max=top_ids.shape[-1] - 1)
     in_both = top_ids.gather(-1, place) == teacher_ids
     advantage = -(overlap_terms * in_both).sum(-1) / in_both.sum(-1).clamp(min=1)
-    values = terms.sum(-1), log_p.exp().sum(-1), log_q.exp().sum(-1), in_both.sum(-1), advantage
-    return dict(zip(OUTPUTS, values, strict=True))
+    values = losses, log_p.exp().sum(-1), log_q.exp().sum(-1), in_both.sum(-1), advantage, *tail
+    return dict(zip(outputs(loss_function), values, strict=True))
 
 
 def _megatron_clamps_masses() -> bool:

@@ -21,6 +21,7 @@ from logitless.adapters._passes import real
 from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_fallback
 
+from . import _centering
 from ._distillation import Split
 from ._engine_config import why_configured
 from ._host import VERL, announce
@@ -166,10 +167,10 @@ class _Step:
         scored = self.layout.lay_out(
             label.new_ones(request.token_count, dtype=torch.bool) if wanted is None else wanted
         )
-        teacher = {name: self.layout.lay_out(x.values()) for name, x in request.teacher().items()}
+        top_k = {name: self.layout.lay_out(x.values()) for name, x in request.top_k_inputs().items()}
         temperature = temperature.clamp(min=MIN_TEMPERATURE)
 
-        self.call = HeadCall(self.lm, lambda logits: request.score(logits, label, temperature, scored, **teacher))
+        self.call = HeadCall(self.lm, lambda logits: request.score(logits, label, temperature, scored, **top_k))
         self.stack.enter_context(self.call)
         return model_inputs, output_args
 
@@ -180,15 +181,24 @@ class _Step:
         unknown = why_unknown("prepare_model_outputs", given, _KNOWN_ARGUMENTS, defaults_of(self.stock_outputs))
         logits = request.passes.to_score(output.logits, unknown)
         if logits is not None:
-            jagged = torch.nested.nested_tensor_from_jagged
             per_token = self.call.result(logits)
-            results = {name: jagged(self.layout.end_to_end(x), self.offsets) for name, x in per_token.items()}
+            centred = self._centred(per_token.pop(_centering.SCORES)) if _centering.SCORES in per_token else {}
+            flat = {name: self.layout.end_to_end(x) for name, x in per_token.items()} | centred
+            results = {name: torch.nested.nested_tensor_from_jagged(x, self.offsets) for name, x in flat.items()}
         if logits is None or request.loss_needs_logits:
             output.logits = real(output.logits)
             return self.stock_outputs(output, *args, **kwargs) | results
         if not logits.computed:
             announce("FSDP")
         return results
+
+    def _centred(self, scores: Tensor) -> dict[str, Tensor]:
+        """The terms of score centering, end to end. verl computes them on packed tokens."""
+        terms = functools.partial(_centering.terms, self.request.loss_function, self.request.batch)
+        if isinstance(self.layout, _Padded):
+            return {name: x[0] for name, x in terms(self.layout.end_to_end(scores)[None]).items()}
+        bucket = self.engine.pad_to_length_bucket if self.engine.pad_to_length else None
+        return {name: self.layout.end_to_end(x) for name, x in terms(scores, pad_to_length_bucket=bucket).items()}
 
 
 class _Packed:

@@ -24,6 +24,7 @@ from logitless.megatron._reasons import is_batch_invariant, why_unfused
 from logitless.ops.arguments import MIN_TEMPERATURE
 from logitless.ops.warn import warn_fallback
 
+from . import _centering
 from ._distillation import Split
 from ._engine_config import why_configured
 from ._host import VERL, announce
@@ -33,7 +34,7 @@ ENGINE_MODULE = "verl.workers.engine.megatron.transformer_impl"
 _GETTERS = ("get_mcore_engine_forward_fn", "get_mcore_forward_no_padding_fn")  # from 0.8; 0.7
 _POSTPROCESS = "postprocess_micro_batch_func"
 _PROCESSOR = "_lm_head_logits_processor"  # from 0.9; before, a closure that no subclass can change
-# With these verl's top-k loss lays out the teacher's tensors. A fused step gets them laid out with the labels.
+# With these verl's top-k losses lay out a batch's tensors. A fused step gets its ids laid out with the labels.
 _LAYOUT = ("data_format", "pad_to_length_bucket", "cp_layout", "local_cp_size")
 _PROCESSOR_TAKES = {*FLAGS, *_LAYOUT, "label", "temperature", "logits_processor_func", "batch"}
 _HELPERS = ("vocab_parallel_log_probs_from_logits", "vocab_parallel_entropy", "vocab_parallel_sum_pi_squared")
@@ -194,21 +195,27 @@ class _Step:
             temperature if wanted is None else temperature.where(wanted, -temperature),
             per_token["temperature"].offsets(),
         )
-        per_token |= self.request.teacher()
+        per_token |= self.request.top_k_inputs()
         kwargs["logits_processor"] = functools.partial(self.process, kwargs["logits_processor"])
         with defer_logits(model):
             return stock_forward(model, *args, **kwargs)
 
     def process(self, stock: Callable[..., Any], logits: Tensor, **per_token: Tensor) -> dict[str, Tensor]:
         request, results = self.request, {}
-        teacher = {name: per_token.pop(name) for name in request.teacher()}
+        top_k = {name: per_token.pop(name) for name in request.top_k_inputs()}
         scored, per_token["temperature"] = per_token["temperature"] > 0, per_token["temperature"].abs()  # padding has 0
         given = getattr(stock, "keywords", {}) | per_token
         unknown = why_unknown(_PROCESSOR, given, _PROCESSOR_TAKES, defaults_of(getattr(stock, "func", stock)))
         deferred = request.passes.to_score(logits, unknown)
         if deferred is not None:
             temperature = per_token["temperature"].clamp(min=MIN_TEMPERATURE)
-            results = request.score(deferred, per_token["label"], temperature, scored, **teacher)
+            results = request.score(deferred, per_token["label"], temperature, scored, **top_k)
+        if _centering.SCORES in results:
+            from verl.models.mcore.util import get_thd_quant_align_size
+
+            packing = {name: given[name] for name in _LAYOUT}
+            packing["quant_align_size"] = get_thd_quant_align_size(request.engine.tf_config)
+            results |= _centering.terms(request.loss_function, request.batch, results.pop(_centering.SCORES), **packing)
         if deferred is None or request.loss_needs_logits:
             return stock(real(logits), **per_token) | results
         if not deferred.computed:

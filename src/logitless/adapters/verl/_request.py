@@ -14,11 +14,17 @@ from logitless.adapters._passes import Passes
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_flag
 
-from . import _distillation
+from . import _centering, _distillation
 from ._positions import positions_read
 
 # The flags of a batch that decide what is computed from its logits.
-FLAGS = ("calculate_entropy", "calculate_sum_pi_squared", "distillation_use_topk", "distillation_only")
+FLAGS = (
+    "calculate_entropy",
+    "calculate_sum_pi_squared",
+    "distillation_use_topk",
+    "distillation_only",
+    "score_centering",
+)
 
 
 class Options(NamedTuple):
@@ -71,7 +77,14 @@ class Request:
     def token_count(self) -> int:
         return len(self.batch["input_ids"].values())
 
+    @functools.cached_property
+    def centers(self) -> bool:
+        """As in verl, distillation comes first."""
+        return self.asks("score_centering") and not self.asks("distillation_use_topk")
+
     def _why_loss_needs_logits(self) -> str | None:
+        if self.centers:
+            return _centering.why_needs_logits(self.loss_function, self.batch)
         if not self.asks("distillation_use_topk"):
             return None
         if (k := self.batch["teacher_ids"].shape[-1]) > MAX_TOP_K:
@@ -87,9 +100,10 @@ class Request:
             "log_probs": not self.asks("distillation_only"),
             "entropy": self.asks("calculate_entropy"),
             "sum_pi_squared": self.asks("calculate_sum_pi_squared"),
-            **dict.fromkeys(_distillation.OUTPUTS, self.asks("distillation_use_topk")),
+            _centering.SCORES: self.centers,
         }
-        return tuple(name for name in wanted if wanted[name])
+        distilled = _distillation.outputs(self.loss_function) if self.asks("distillation_use_topk") else ()
+        return *[name for name in wanted if wanted[name]], *distilled
 
     def positions_to_score(self) -> Tensor | None:
         """A mask of the batch's tokens, end to end. None means all of them."""
@@ -100,8 +114,10 @@ class Request:
         group = self.engine.get_data_parallel_group()
         return positions_read(self.loss_function, self.batch, self.offsets, self.token_count, self.outputs, group)
 
-    def teacher(self) -> dict[str, Tensor]:
+    def top_k_inputs(self) -> dict[str, Tensor]:
         """The jagged tensors that the engine must lay out like the labels, and pass to `score` by these names."""
+        if _centering.SCORES in self.outputs:
+            return {_centering.IDS: self.batch[_centering.IDS]}
         names = ("teacher_ids", "teacher_logprobs") if "distillation_losses" in self.outputs else ()
         return {name: self.batch[name] for name in names}
 
@@ -113,6 +129,7 @@ class Request:
         scored: Tensor,
         teacher_ids: Tensor | None = None,
         teacher_logprobs: Tensor | None = None,
+        rollout_topk_ids: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """verl's outputs. Tensors are [b, s] or [b, s, K], like this rank's tokens."""
         outputs = self.outputs
@@ -122,13 +139,13 @@ class Request:
         if top_k and self.options.of_op.get("tolerance"):
             with torch.no_grad():  # a call of its own, since top_k turns off the tolerance that the old log-probs had
                 top_k, top_ids = None, score(entropy=False, top_k=top_k).top_ids
-        out = score(
-            entropy="entropy" in outputs, sum_p_squared="sum_pi_squared" in outputs, score_ids=teacher_ids, top_k=top_k
-        )
+        ids = rollout_topk_ids if teacher_ids is None else teacher_ids
+        out = score(entropy="entropy" in outputs, sum_p_squared="sum_pi_squared" in outputs, score_ids=ids, top_k=top_k)
         results: dict[str, Any] = {
             "log_probs": out.log_probs,
             "entropy": out.entropy,
             "sum_pi_squared": out.sum_p_squared,
+            _centering.SCORES: out.scores,
         }
         if teacher_ids is not None and teacher_logprobs is not None:
             top_ids = out.top_ids if top_ids is None else top_ids

@@ -1,0 +1,24 @@
+"""verl's score centering. Its loss takes the log-probs of the sampler's top-k ids in place of the logits."""
+
+from typing import Any
+
+from torch import Tensor
+
+from logitless._hosts.replaced import origin
+from logitless.ops.arguments import MAX_IDS
+
+LOSS = "verl.trainer.ppo.score_centering.score_centering_ppo_loss"
+IDS, SCORES = "rollout_topk_ids", "student_topk_log_probs"
+
+
+def why_needs_logits(loss_function: Any, batch: Any) -> str | None:
+    if origin(loss_function) != LOSS:
+        return f"the score centering loss {origin(loss_function)} takes the logits"
+    if (k := batch[IDS].shape[-1]) > MAX_IDS:
+        return f"score centering has {k} ids for each token, above {MAX_IDS}"
+    return None
+
+
+def terms(loss_function: Any, batch: Any, scores: Tensor, **packing: Any) -> dict[str, Tensor]:
+    """[1, n] each, from `scores` [1, n, K]. `packing` tells verl how the engine packed this rank's n tokens."""
+    return loss_function(student_topk_log_probs=scores, data=batch, **packing)
