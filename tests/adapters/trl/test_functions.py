@@ -192,6 +192,18 @@ def test_skip_mass_reaches_the_op(monkeypatch):
     assert seen == [0.01, None]
 
 
+def test_score_centering_stays_exact_under_the_speed_options():
+    tensors = head(vocab=1500, dtype=torch.bfloat16)
+    ids = top_ids(*tensors, 4)
+
+    def results(**options):
+        enable(backend="fused", memory_budget=0, **options)
+        return with_gradients(log_probs(utils._ChunkedLogProbFunction, tensors, ids[:, 1], score_ids=ids), tensors)
+
+    with limits(least_screened=(1, 1)):
+        torch.testing.assert_close(results(tolerance=0.5, skip_mass=0.5), results(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("softcap", [None, 9.0])
 def test_with_tolerance_every_pass_has_the_same_bits(softcap):
     """DPO's policy asks for more outputs than its reference, and GRPO's training pass for gradients."""

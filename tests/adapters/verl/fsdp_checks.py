@@ -213,6 +213,29 @@ def distils_with_tolerance():
         is_on_policy(flags={"distillation_use_topk": True}, **settings)
 
 
+def has_an_exact_tail(loss, flags, output):
+    """Options this coarse would move the mass outside the top-k ids."""
+    settings = {"loss": loss, "model": "wide", "dtype": "bf16"}
+    coarse = {"fused_kernel_options": {"tolerance": 0.5, "skip_mass": 0.5}}
+    with limits(least_screened=(1, 1)):
+        got, want = step(batch=flags, **settings, **coarse), step(batch=flags, **settings)
+        assert want.outputs[output].any() and torch.equal(got.outputs[output], want.outputs[output])
+        for name, gradient in want.gradients.items():
+            assert (got.gradients[name] - gradient).norm() <= 4e-3 * gradient.norm(), name
+        if loss == "distill-tail":  # score centering has no log-prob pass
+            is_on_policy(loss, flags, model="wide", **coarse)
+
+
+def compare_replaced_centering_helper():
+    from verl.trainer.ppo import score_centering
+
+    stock = score_centering.topk_log_probs_from_logits
+    halved = wraps(stock)(lambda logits, *args, **kwargs: stock(logits / 2, *args, **kwargs))
+    with mock.patch.object(score_centering, "topk_log_probs_from_logits", halved):
+        settings = {"loss": "centred", "batch": {"score_centering": True}}
+        compare("all", warning="topk_log_probs_from_logits has been replaced", fused=False, **settings)
+
+
 def log_logits_in_training(engine):
     def log(head, inputs, logits):
         if head.training:

@@ -306,6 +306,17 @@ def test_score_centering(compare, layout):
 
 
 @from_0_10
+def test_the_speed_options_leave_a_tail_exact(check):
+    check("has_an_exact_tail", loss="distill-tail", flags=TOP_K, output="tail_loss", interpret=True)
+    check("has_an_exact_tail", loss="centred", flags=CENTRED, output="sc_correction", interpret=True)
+
+
+@from_0_10
+def test_a_patch_of_score_centering_gets_logits(check):
+    check("compare_replaced_centering_helper")
+
+
+@from_0_10
 def test_own_score_centering_loss_gets_logits(compare):
     compare(loss="own-distill", batch=CENTRED, scored="all", warning="takes the logits", fused=False)
 

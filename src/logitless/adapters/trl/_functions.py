@@ -15,6 +15,7 @@ from torch import Tensor
 from logitless import Teacher, linear_logprobs
 from logitless.adapters._log import transformers_logger
 from logitless.adapters._obstacles import defaults_of, why_unknown
+from logitless.adapters._options import EXACT_TAIL
 from logitless.ops.arguments import MAX_IDS
 from logitless.ops.checks import FLOATS
 from logitless.ops.logprobs import OPTION_DEFAULTS
@@ -118,7 +119,7 @@ class LogProbFunction(_Function):
                 logit_scale=logit_scale,
                 softcap=final_logit_softcapping,
                 vocab_size=vocab_size,
-                **self.options,
+                **self.options | ({} if score_ids is None else EXACT_TAIL),  # TRL asks for scores to center them
             )
             # TRL normalizes the scores over the support, and the op over the vocabulary. The label's score is asked
             # for too, because the gap between it and the label's log-prob is the gap between the two normalizers.

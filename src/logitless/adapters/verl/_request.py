@@ -9,7 +9,7 @@ from torch import Tensor
 
 from logitless._hosts.logits import DeferredLogits
 from logitless._hosts.options import SETTINGS
-from logitless.adapters._options import job_options
+from logitless.adapters._options import EXACT_TAIL, job_options
 from logitless.adapters._passes import Passes
 from logitless.ops.arguments import MAX_TOP_K
 from logitless.ops.checks import check_flag
@@ -134,25 +134,31 @@ class Request:
         """verl's outputs. Tensors are [b, s] or [b, s, K], like this rank's tokens."""
         outputs = self.outputs
         score = functools.partial(logits.logprobs, label, temperature=temperature, mask=scored, **self.options.of_op)
-        top_k = None if teacher_ids is None else teacher_ids.shape[-1]
-        top_ids = None
-        if top_k and self.options.of_op.get("tolerance"):
-            with torch.no_grad():  # a call of its own, since top_k turns off the tolerance that the old log-probs had
-                top_k, top_ids = None, score(entropy=False, top_k=top_k).top_ids
-        ids = rollout_topk_ids if teacher_ids is None else teacher_ids
-        out = score(entropy="entropy" in outputs, sum_p_squared="sum_pi_squared" in outputs, score_ids=ids, top_k=top_k)
+        wanted = {"entropy": "entropy" in outputs, "sum_p_squared": "sum_pi_squared" in outputs}
+        ids, top_k = (rollout_topk_ids, None) if teacher_ids is None else (teacher_ids, teacher_ids.shape[-1])
+        exact = EXACT_TAIL if {"tail_loss", _centering.SCORES}.intersection(outputs) else {}
+        # The log-probs must keep the tolerance that the old ones had, and top_k would turn it off.
+        needs_two_calls = top_k and self.options.of_op.get("tolerance") and "log_probs" in outputs
+        if not needs_two_calls:
+            out = picked = top = score(**wanted, score_ids=ids, top_k=top_k, **exact)
+        elif exact:
+            out = score(**wanted)
+            picked = top = score(entropy=False, score_ids=ids, top_k=top_k, **exact)
+        else:
+            out = picked = score(**wanted, score_ids=ids)
+            with torch.no_grad():
+                top = score(entropy=False, top_k=top_k)
         results: dict[str, Any] = {
             "log_probs": out.log_probs,
             "entropy": out.entropy,
             "sum_pi_squared": out.sum_p_squared,
-            _centering.SCORES: out.scores,
+            _centering.SCORES: picked.scores,
         }
         if teacher_ids is not None and teacher_logprobs is not None:
-            top_ids = out.top_ids if top_ids is None else top_ids
-            assert out.scores is not None and top_ids is not None
+            assert picked.scores is not None and top.top_ids is not None
             log_q = teacher_logprobs.float().where(scored[..., None], 0)  # an unread position may hold anything
             distilled = _distillation.forward_kl_topk(
-                self.loss_function, self.split.engine, out.scores, top_ids, teacher_ids, log_q
+                self.loss_function, self.split.engine, picked.scores, top.top_ids, teacher_ids, log_q
             )
             results |= {name: value * scored for name, value in distilled.items()}
         return {name: results[name] for name in outputs}
