@@ -125,6 +125,7 @@ def test_the_error_of_dw_on_real_data_is_that_of_the_whole_gradient(tmp_path):
         assert found == pytest.approx(float((wrong - exact).norm() / exact.norm()), rel=0.25)
 
 
+@pytest.mark.slow
 def test_sparse_reports_time_work_and_error_beside_the_peers(tmp_path, capsys):
     data = ("--activations", saved(tmp_path, peaked()), "--tokens", 32)
     status, run = bench(tmp_path, "--cases", "skipping", "--contenders", "logitless,torch", data=data)

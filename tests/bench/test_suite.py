@@ -98,6 +98,7 @@ def test_the_untuned_calls_of_the_op_agree_with_fp64_and_so_does_plain_pytorch(t
         assert max(plain.errors.values()) < (1e-4 if name == "fp32" else 0.1), plain
 
 
+@pytest.mark.slow
 def test_tolerance_is_timed_with_its_share_of_tiles_and_its_error_beside_a_peers(tmp_path, capsys):
     flags = ("--cases", "tolerance,tolerance-iteration", "--contenders", "logitless,torch", "--brief")
     status, run = bench(tmp_path, *flags, data=("--shapes", "8x64x1024"))

@@ -19,6 +19,7 @@ def test_sparse_gradient_of_a_wide_head():
     check(*make((2,), 1040, 5), "fused", support_ids=rand_ids((2,), 3, 5), entropy=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_teacher", [False, True])
 def test_work_lists_under_tiles_that_are_smaller_than_a_strip(with_teacher):
     """Over 64 tokens keep each band, so a strip needs both of its rows of tiles."""

@@ -29,6 +29,7 @@ def test_another_order_gives_the_same_bits(function):
     assert_grads(regrouped, run(oracle, *head, lambda out: loss(out).sum())[1], GRAD_TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sms", [1, 2, 5] if DEVICE.type == "cpu" else [1, 7, 132])
 @pytest.mark.parametrize("v", [2048, 4200])
 def test_any_number_of_sms(sms, v):

@@ -52,6 +52,7 @@ def bands_to_keep(share, labels, live, rule, vocab_rows):
     return ((key > torch.where(affordable, ordered, -1).amax(1, keepdim=True)) & live[:, None]).T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skip_mass", [1e-4, 0.01, 0.5])
 def test_the_bands_that_each_token_keeps(last_call, skip_mass):
     calls, (logits, labels) = last_call("choose_bands"), peaked_logits(70, 2900)

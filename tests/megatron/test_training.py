@@ -173,6 +173,7 @@ def load_and_go_on(folder, fused, tied):
     return {"losses": train(chunks, optimizer, "patch", fused, 3)}  # all but the first rest on Adam's state
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(__version__.startswith("0.13"), reason="it cannot reload optimizer state on new torch")
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("saved_fused", [True, False], ids=["saved patched", "saved stock"])

@@ -113,6 +113,7 @@ def live_bytes():
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
 
 
+@pytest.mark.slow
 def test_calls_that_await_backward_share_one_allowance(backend):
     hidden, weight, labels = make((4,), 16, 2000, torch.bfloat16)
     budget = 4 * 128 * 2048

@@ -325,6 +325,7 @@ def test_hidden_gradient_may_be_left_to_the_caller_to_reduce():
     run_ranks(2, check_partial_sums)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skip_mass", [0.003, 0.1])
 @on_ranks(2)
 def test_skip_mass_is_bounded_over_all_ranks(skip_mass):

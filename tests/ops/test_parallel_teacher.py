@@ -73,6 +73,7 @@ def test_a_16_bit_student_close_to_a_shifted_teacher(divergence):
     assert_grads(grads, [d_hidden, d_weight.chunk(2)[rank]], 4e-3)
 
 
+@pytest.mark.slow
 @each_divergence
 @on_ranks(2)
 def test_teacher_with_a_rank_that_has_no_probability(backend, divergence):
@@ -93,6 +94,7 @@ def test_teacher_with_a_rank_that_has_no_probability(backend, divergence):
         assert_values(out, oracle(hidden, weight, labels % 30, bias=bias, teacher=teacher, **options))
 
 
+@pytest.mark.slow
 @each_divergence
 @on_ranks(2)
 def test_equal_heads_give_exactly_zero_in_the_promised_collectives(backend, divergence):

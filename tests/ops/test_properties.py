@@ -276,6 +276,7 @@ def test_both_backends_equal_fp64_in_many_chunks(small_budgets, case):
     check_against_fp64(case)
 
 
+@pytest.mark.slow
 @examples(5)
 @hypothesis.given(cases(LARGE), st.sampled_from([-1024, 1024, -96, 96]))
 def test_shifting_all_logits_changes_nothing(case, shift):

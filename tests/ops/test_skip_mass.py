@@ -115,6 +115,7 @@ def test_both_heads_masses_count(backend, slab_size, divergence):
     assert skipped.float().mean() > 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("divergence", ["reverse_kl", "forward_kl", 0.5])
 def test_a_teacher_that_differs_only_in_the_tail(divergence):
     """The whole gradient then comes from the rows that a fixed budget would skip."""
@@ -231,6 +232,7 @@ def test_a_flat_distribution_gives_the_exact_bits(backend, skip_mass, spread):
     assert_same_bits(got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("h", [24, 80])
 def test_a_slab_of_whole_bands_beside_one_that_skips(h):
     """The first half of the vocabulary is warm for every token. Hidden states of 24 are padded for the gather."""
@@ -249,6 +251,7 @@ def test_too_many_tokens_for_one_band_are_exact(small_budgets):
     assert_same_bits(got, want)
 
 
+@pytest.mark.slow
 def test_non_finite_tokens(backend):
     (hidden, weight, labels), bias = trained_head(N)
     options = {"bias": bias, "mask": torch.arange(N, device=DEVICE) > 1, "skip_mass": 0.01, "backend": backend}
@@ -266,6 +269,7 @@ def test_nothing_live(backend):
     assert not any(grad.any() for grad in grads)
 
 
+@pytest.mark.slow
 def test_into_a_trainers_buffer_and_through_the_token_loss(backend):
     (hidden, weight, labels), bias = trained_head(N)
     options = {"bias": bias, "skip_mass": 0.05, "backend": backend}

@@ -46,6 +46,7 @@ def test_against_the_oracle(backend, divergence, dtype):
     check(*make(dtype=dtype), backend, total, teacher=make_teacher(dtype=dtype), divergence=divergence)
 
 
+@pytest.mark.slow
 @each_divergence
 def test_with_every_option_in_several_chunks_and_slabs(backend, divergence, small_budgets):
     hidden, weight, labels = make((2, 70), v=600)
@@ -89,6 +90,7 @@ def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
     assert_grads(grads, want_grads, GRAD_TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @each_divergence
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 @pytest.mark.parametrize("live", ["all", "some", "only in the last chunk", "pins alone"])
@@ -190,6 +192,7 @@ def test_nothing_to_score(backend, tokens):
     assert out.divergence.shape == (tokens,) and not out.divergence.any() and not any(grad.any() for grad in grads)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [linear_logprobs, in_one_pass])
 def test_no_head_has_all_its_logits(backend, function, small_budgets):
     class Largest(TorchDispatchMode):

@@ -171,6 +171,7 @@ def test_a_banned_tile_and_banned_rows_in_16_bits(divergence, who):
     check_both_functions(head, loss, GRAD_TOLERANCE[torch.bfloat16], 1e-4, **options)
 
 
+@pytest.mark.slow
 @each_divergence
 @pytest.mark.parametrize(
     ("backend", "function", "dtype"),

@@ -80,6 +80,7 @@ def test_the_bound_holds_where_rows_are_alike():
     assert_within_tolerance(hidden.bfloat16(), (shared + 0.1 * weight).bfloat16(), labels, 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("way", ["kept", "recomputed", "sparse", "one pass"])
 def test_with_every_option_that_it_serves(dtype, way):
