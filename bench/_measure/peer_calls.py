@@ -124,8 +124,11 @@ def verl_unfused(case: Case, place: Place) -> Function:
 def verl_fused(case: Case, place: Place) -> Function:
     from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
 
+    # From 0.10 on a job's default is "auto": TileLang if that is installed, and otherwise Triton.
+    backend = {"impl_backend": "auto"} if "impl_backend" in inspect.signature(linear_cross_entropy).parameters else {}
+
     def score(hidden: Tensor, weight: Tensor, labels: Tensor) -> Results:
-        log_probs, entropy = linear_cross_entropy(hidden, weight, labels, 1.0, "none", place.group)
+        log_probs, entropy = linear_cross_entropy(hidden, weight, labels, 1.0, "none", place.group, **backend)
         return {"log_probs": log_probs, "entropy": entropy}
 
     return score

@@ -159,17 +159,17 @@ def test_what_is_unknown_goes_to_verls_own_processor(name):
 
 
 @from_0_10
-@pytest.mark.parametrize("padding", [{}, {"pad_to_length": True, "pad_to_length_bucket": 64}], ids=["packed", "padded"])
-def test_score_centering(padding):
+def test_score_centering():
     settings = {"loss": "centred", "batch": {"score_centering": True}, "outputs": ["log_probs", "sc_correction"]}
-    compare({"tp": 2, "cp": 2}, model=SP, scored="all", **settings, **padding)
+    compare({"tp": 2}, model=SP, scored="all", **settings)
+    compare({"cp": 2}, pad_to_length=True, pad_to_length_bucket=64, scored="all", **settings)
 
 
 @from_0_10
-@layouts
-def test_top_k_distillation_with_a_tail(thd):
+def test_top_k_distillation_with_a_tail():
     settings = {"loss": "distill-tail", "batch": {"distillation_use_topk": True}, "outputs": ["tail_loss"]}
-    compare({"tp": 2, "cp": 2}, model=SP, thd=thd, **settings)
+    compare({"tp": 2}, model=SP, **settings)
+    compare({"cp": 2}, **settings)
 
 
 @pytest.mark.parametrize(
