@@ -106,12 +106,18 @@ def test_a_teacher_at_a_mean_kl_near_1e_4(case, backend, divergence, passes):
 TEMPERATURES = [1e-8, 1e-4, 0.01, 0.1, 0.3, 0.7, 1.0, 1.4, 2.0]
 
 
+@pytest.fixture(params=MODELS)
+def model(request):
+    """Loaded here, since a rank cannot skip a test."""
+    real_activations(request.param)
+    return request.param
+
+
 def whole_head(model):
     return [real_activations(model)[name].to(DEVICE) for name in ("hidden", "weight", "labels")]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
 def test_tolerance(model):
     args, options = whole_head(model), {"tolerance": 0.01, "backend": "fused"}
     for temperature in TEMPERATURES:
@@ -136,7 +142,6 @@ def test_tolerance(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", MODELS)
 @on_ranks(2)
 def test_tolerance_on_several_ranks(model):
     hidden, weight, labels = whole_head(model)
