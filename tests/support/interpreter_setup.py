@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 
 if importlib.util.find_spec("triton"):
     import numpy as np
@@ -11,7 +12,8 @@ if importlib.util.find_spec("triton"):
     _launch, _patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
     _init_block_type, _init_tensor = tl.block_type.__init__, tl.tensor.__init__
     _convert_float, _np_dtype = interpreter._convert_float, functools.cache(interpreter._get_np_dtype)
-    _patched, _block_types, _tensors = set(), {}, {}
+    _broadcast = interpreter.interpreter_semantic.broadcast_impl_value
+    _patched, _block_types, _tensors, _builtins = set(), {}, {}, {}
 
     def _launch_afresh(*args, **kwargs):
         _patched.clear()
@@ -23,6 +25,18 @@ if importlib.util.find_spec("triton"):
             return None
         _patched.add(function.__module__)
         return _patch_language(function)
+
+    def _patch_known_builtins(owner, *args):
+        """It would search all of triton.language for them at every launch."""
+        if owner not in _builtins:
+            _builtins[owner] = [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+        for name in _builtins[owner]:
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, *args)
+
+    def _broadcast_unless_alike(a, b):
+        is_alike = a.handle.data.shape == b.handle.data.shape and a.type.is_block() == b.type.is_block()
+        return (a, b) if is_alike else _broadcast(a, b)
 
     def _copy_block_type(self, element_ty, shape):
         """Each operation builds several types and tensors, which takes longer than its arithmetic."""
@@ -53,6 +67,8 @@ if importlib.util.find_spec("triton"):
     interpreter.InterpreterBuilder.create_dot = _dot_in_fp64
     interpreter.GridExecutor.__call__ = _launch_afresh
     interpreter._patch_lang = _patch_once_a_launch
+    interpreter._patch_builtin = _patch_known_builtins
+    interpreter.interpreter_semantic.broadcast_impl_value = _broadcast_unless_alike
     interpreter._convert_float = _widen_bf16_by_a_shift
     interpreter._get_np_dtype = lambda dtype: _np_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
     # It would compute an overflow check for every integer operation, which it then ignores.
