@@ -12,6 +12,9 @@ TEST_FLAGS ?= -n auto --maxprocesses 8 --dist worksteal
 demo: $(INSTALLED)
 	$(PYTHON) -m logitless.bench.demo
 
+# Each worker has one core, on which numpy's threads would wait for each other.
+test test-all: export OMP_NUM_THREADS = 1
+
 test: $(INSTALLED)
 	$(PYTHON) -m pytest --quiet --quick $(TEST_FLAGS)
 
