@@ -92,7 +92,7 @@ def test_16_bit_heads_in_one_matmul(function, divergence, dtype, small_budgets):
 
 @pytest.mark.slow
 @each_divergence
-@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("live", ["all", "some", "only in the last chunk", "pins alone"])
 def test_chunks_that_join_into_one_slab(divergence, dtype, live, small_budgets):
     """Their slab is smaller than an fp32 dW, so backward gets no such sum."""

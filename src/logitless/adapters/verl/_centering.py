@@ -1,6 +1,5 @@
 """verl's score centering. Its loss takes the log-probs of the sampler's top-k ids in place of the logits."""
 
-import importlib
 from typing import Any
 
 from torch import Tensor
@@ -9,17 +8,18 @@ from logitless._hosts.replaced import origin
 from logitless.adapters._obstacles import why_replaced
 from logitless.ops.arguments import MAX_IDS
 
-_MODULE = "verl.trainer.ppo.score_centering"
+_LOSS = "verl.trainer.ppo.score_centering.score_centering_ppo_loss"
 IDS, SCORES = "rollout_topk_ids", "student_topk_log_probs"
 
 
 def why_needs_logits(loss_function: Any, batch: Any) -> str | None:
-    if origin(loss_function) != f"{_MODULE}.score_centering_ppo_loss":
+    if origin(loss_function) != _LOSS:
         return f"the score centering loss {origin(loss_function)} takes the logits"
     if (k := batch[IDS].shape[-1]) > MAX_IDS:
         return f"score centering has {k} ids for each token, above {MAX_IDS}"
-    helpers = "score_centering_logits_processor", "topk_log_probs_from_logits"
-    return why_replaced("verl", importlib.import_module(_MODULE), *helpers)
+    from verl.trainer.ppo import score_centering
+
+    return why_replaced("verl", score_centering, "score_centering_logits_processor", "topk_log_probs_from_logits")
 
 
 def terms(loss_function: Any, batch: Any, scores: Tensor, **packing: Any) -> dict[str, Tensor]:

@@ -41,12 +41,13 @@ def forward_kl_topk(
     floor = settings(loss_function).log_prob_min_clamp
     clamped_p, clamped_q = (log_p, log_q) if floor is None else (log_p.clamp(min=floor), log_q.clamp(min=floor))
     terms = overlap_terms = clamped_q.exp() * (clamped_q - clamped_p)
-    losses, tail = terms.sum(-1), []
+    losses, tail = terms.sum(-1), {}
     if "tail_loss" in outputs(loss_function):
         from verl.trainer.distillation.tail_kl import compute_tail_bucket_kl
 
-        tail = [compute_tail_bucket_kl(log_p.exp().sum(-1), log_q.exp().sum(-1), settings(loss_function).tail_mass_eps)]
-        losses = losses + tail[0]
+        masses = log_p.exp().sum(-1), log_q.exp().sum(-1)
+        tail["tail_loss"] = compute_tail_bucket_kl(*masses, settings(loss_function).tail_mass_eps)
+        losses = losses + tail["tail_loss"]
     if engine == "Megatron":
         if _megatron_clamps_masses():
             log_p, log_q = clamped_p, clamped_q
@@ -56,8 +57,8 @@ def forward_kl_topk(
     place = torch.searchsorted(top_ids, teacher_ids.to(top_ids.dtype)).clamp(max=top_ids.shape[-1] - 1)
     in_both = top_ids.gather(-1, place) == teacher_ids
     advantage = -(overlap_terms * in_both).sum(-1) / in_both.sum(-1).clamp(min=1)
-    values = losses, log_p.exp().sum(-1), log_q.exp().sum(-1), in_both.sum(-1), advantage, *tail
-    return dict(zip(outputs(loss_function), values, strict=True))
+    values = losses, log_p.exp().sum(-1), log_q.exp().sum(-1), in_both.sum(-1), advantage
+    return dict(zip(_OUTPUTS, values, strict=True)) | tail
 
 
 def _megatron_clamps_masses() -> bool:

@@ -182,8 +182,8 @@ class _Step:
         logits = request.passes.to_score(output.logits, unknown)
         if logits is not None:
             per_token = self.call.result(logits)
-            centred = self._centred(per_token.pop(_centering.SCORES)) if _centering.SCORES in per_token else {}
-            flat = {name: self.layout.end_to_end(x) for name, x in per_token.items()} | centred
+            terms = self._centering_terms(per_token.pop(_centering.SCORES)) if _centering.SCORES in per_token else {}
+            flat = {name: self.layout.end_to_end(x) for name, x in per_token.items()} | terms
             results = {name: torch.nested.nested_tensor_from_jagged(x, self.offsets) for name, x in flat.items()}
         if logits is None or request.loss_needs_logits:
             output.logits = real(output.logits)
@@ -192,8 +192,8 @@ class _Step:
             announce("FSDP")
         return results
 
-    def _centred(self, scores: Tensor) -> dict[str, Tensor]:
-        """The terms of score centering, end to end. verl computes them on packed tokens."""
+    def _centering_terms(self, scores: Tensor) -> dict[str, Tensor]:
+        """End to end. verl computes them on packed tokens."""
         terms = functools.partial(_centering.terms, self.request.loss_function, self.request.batch)
         if isinstance(self.layout, _Padded):
             return {name: x[0] for name, x in terms(self.layout.end_to_end(scores)[None]).items()}
